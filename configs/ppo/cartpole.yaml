@@ -1,0 +1,15 @@
+# PPO on CartPole-v1, which is what `fit` runs with no arguments.
+model:
+  class_path: PPOModule
+  init_args:
+    env: CartPole-v1
+    total_timesteps: 40_000
+    n_envs: 16
+    n_steps: 32
+    batch_size: 256
+    n_epochs: 8
+    gamma: 0.98
+    gae_lambda: 0.9
+    learning_rate: {start: 2.0e-3, end: 0}
+    n_eval_episodes: 20
+    eval_freq: 8192

@@ -1,0 +1,1 @@
+"""DQN, REINFORCE and PPO, each a LightningModule over one base class."""

@@ -1,0 +1,206 @@
+"""What the three algorithms share. An algorithm adds its policy, its data, `learn` and `loss`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning import Callback, LightningModule
+from torch import Tensor
+
+from rl_lightning import user_code
+from rl_lightning.algorithms.options import Options
+from rl_lightning.checkpoints.file import PathLike, read_checkpoint
+from rl_lightning.checkpoints.trust import code_in_options, refuse_untrusted
+from rl_lightning.envs.source import EnvSource
+from rl_lightning.experience.collector import Episode
+from rl_lightning.experience.progress import Progress
+from rl_lightning.experience.stream import ExperienceStream
+from rl_lightning.experience.transitions import Transitions
+from rl_lightning.objectives.losses import Loss
+from rl_lightning.policies.policy import Policy, PolicySpec
+from rl_lightning.ranks import Ranks
+from rl_lightning.seeding import Purpose
+from rl_lightning.training import lightning_internals, resume
+from rl_lightning.training.engine import Workload
+from rl_lightning.training.evaluation import EvaluationDataset
+from rl_lightning.training.fit import Fit
+from rl_lightning.training.schedules import Coefficients, as_function
+from rl_lightning.training.session import Session
+from rl_lightning.training.state import RunState
+
+_NETWORK_OPTIONS = (
+    "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
+)  # fmt: skip
+
+
+class RLModule(LightningModule, ABC):
+    options_class: ClassVar[type[Options]]
+    coefficient_names: ClassVar[tuple[str, ...]] = ()
+    """Options that `loss` reads as tensors, from `self.coefficients`."""
+    adam_epsilon: ClassVar[float] = 1e-8
+
+    def __init__(self, env: Any = "CartPole-v1", **options: Any) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.options = self.options_class.parse({"env": env, **options})
+        # The first call finds a subclass's own arguments. The second makes plain data of them all.
+        self.save_hyperparameters(ignore=[*self.options_class.model_fields])
+        self.save_hyperparameters({**user_code.describe(self.hparams), **self.options.to_data()})
+
+        self.run_state = RunState()
+        self.env_source = self._source_of(env, self.options.env_kwargs)
+        self.eval_source = self.env_source
+        if self.options.eval_env is not None:
+            self.eval_source = self._source_of(self.options.eval_env, {})
+            self.eval_source.require_like(self.env_source, "eval_env")
+        spec = PolicySpec(
+            observation_space=self.env_source.observation_space,
+            action_space=self.env_source.action_space,
+            masked=bool(self.env_source.layout.mask_groups),
+            **{name: getattr(self.options, name) for name in _NETWORK_OPTIONS},
+        )
+        self.policy = self.build_policy(spec).eval()
+        names = ("max_grad_norm", *self.coefficient_names)
+        self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
+        self.session: Any = None
+        """The `Fit`, or other `Session`, that a Trainer is running."""
+
+    # What an algorithm defines, besides `train_dataloader`.
+
+    @abstractmethod
+    def build_policy(self, spec: PolicySpec) -> Policy: ...
+
+    @abstractmethod
+    def learn(self, block: Any) -> None:
+        """Calls `update` on batches made from one block of `train_dataloader`."""
+
+    @abstractmethod
+    def loss(self, batch: Any) -> Loss:
+        """The loss of one batch, in plain PyTorch. The compiled path traces this very method."""
+
+    @abstractmethod
+    def workload(self) -> Workload: ...
+
+    def to_batch(self, transitions: Transitions[Tensor]) -> Any:
+        """What `loss` takes, with one row for each transition."""
+        return transitions
+
+    def prepare_fit(self) -> None:
+        """Allocates buffers, or refuses them, before the run has a folder."""
+
+    def scheduled_values(self) -> dict[str, float]:
+        """The present value of each setting that changes, for the curves."""
+        done = self.num_timesteps / self.options.total_timesteps
+        values = self.coefficients.advance(done)
+        if not isinstance(self.options.learning_rate, float):
+            values["learning_rate"] = as_function(self.options.learning_rate)(done)
+        return values
+
+    # What algorithms and users call.
+
+    def update(self, batch: Any) -> bool:
+        """One gradient step on `loss(batch)`. False if the loss vetoed it."""
+        return self.session.update(batch)
+
+    def record(self, name: str, value: float) -> None:
+        """Adds a value to the next point of the curve `train/<name>`."""
+        self.session.record(name, value)
+
+    @property
+    def num_timesteps(self) -> int:
+        return self.progress.timesteps
+
+    @property
+    def num_updates(self) -> int:
+        return self.progress.updates
+
+    @property
+    def n_envs(self) -> int:
+        return self.env_source.vector_size or self.options.n_envs
+
+    @property
+    def run_folder(self) -> Path | None:
+        return self.run_state.folder
+
+    @property
+    def progress(self) -> Progress:
+        return self.run_state.progress
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.run_state.ranks
+
+    @property
+    def stream(self) -> ExperienceStream:
+        assert self.run_state.stream is not None
+        return self.run_state.stream
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: PathLike,
+        map_location: Any = "cpu",
+        trust: bool = False,
+        **options: Any,
+    ) -> Self:
+        """The module with its saved weights and counters. `options` replace saved ones.
+
+        It builds an environment, so the user's own `module:Id` needs `trust=True`.
+        """
+        checkpoint = read_checkpoint(checkpoint_path)
+        saved = resume.options_not_given(checkpoint, options, checkpoint_path)
+        if not trust:
+            refuse_untrusted(code_in_options(saved), checkpoint_path, "pass trust=True.")
+        module = cls(**saved, **options)
+        resume.load_weights_and_counters(module, checkpoint, checkpoint_path)
+        return module.to(map_location)
+
+    # What Lightning calls.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "trainer" and value is not None:  # No hook runs before the limits are read.
+            lightning_internals.lift_default_limit(value)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The session installs its own callbacks, since their places in the list matter."""
+        self.session = (Fit if self.trainer.state.fn == "fit" else Session)(self)
+        self.session.prepare()
+        return []
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.run_state.optimizer is None:  # A second Trainer goes on where the first stopped.
+            weights = [weight for weight in self.parameters() if weight.requires_grad]
+            rate = self.session.learning_rate()
+            if self.options.optimizer is None:
+                optimizer = torch.optim.Adam(weights, rate, eps=self.adam_epsilon, fused=True)
+            else:
+                optimizer = user_code.resolve(self.options.optimizer)(weights, lr=rate)
+            self.run_state.optimizer = optimizer
+        return self.run_state.optimizer
+
+    def training_step(self, block: Any, batch_idx: int) -> None:
+        self.learn(block)
+        self.session.finish_block()
+
+    def val_dataloader(self) -> EvaluationDataset:
+        return EvaluationDataset(lambda: self.session.play(Purpose.VALIDATION))
+
+    def validation_step(self, episodes: list[Episode], batch_idx: int) -> None:
+        self.session.report_validation(episodes)
+
+    def test_dataloader(self) -> EvaluationDataset:
+        return EvaluationDataset(lambda: self.session.play(Purpose.TEST))
+
+    def test_step(self, episodes: list[Episode], batch_idx: int) -> None:
+        self.session.report_test(episodes)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        resume.add_run(self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        lightning_internals.forget_loops(checkpoint)
+
+    def _source_of(self, env: Any, kwargs: dict[str, Any]) -> EnvSource:
+        return EnvSource(env, kwargs, self.options.wrappers, self.options.info_keys)

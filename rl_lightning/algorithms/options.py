@@ -1,0 +1,191 @@
+"""The options that all algorithms share, and how options are checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainValidator, PositiveFloat
+
+from rl_lightning import user_code
+from rl_lightning.errors import OptionError, did_you_mean
+from rl_lightning.policies.networks import Activation
+from rl_lightning.training.schedules import Schedule, Scheduled
+
+MAX_ENVS = 65_536
+_NUMBER = pydantic.TypeAdapter(NonNegativeFloat, config={"allow_inf_nan": False})
+
+
+def _as_number(value: Any) -> Any:
+    """Reads `1e6` as a number even where YAML did not, and refuses `true`, which Python calls 1."""
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return (
+        float(value)
+        if isinstance(value, str) and value[:1].isdigit() and "," not in value
+        else value
+    )
+
+
+def _as_scheduled(value: Any) -> Scheduled:
+    if isinstance(value, Mapping) and "class_path" not in value:
+        return Schedule(**value)
+    if isinstance(value, str) and value.startswith("lin_"):  # As RL Zoo writes it.
+        return Schedule(_NUMBER.validate_python(value.removeprefix("lin_")))
+    if isinstance(value, Schedule):
+        return value
+    if callable(value) or isinstance(value, Mapping) or (isinstance(value, str) and ":" in value):
+        return _as_part(value)
+    return _NUMBER.validate_python(_as_number(value))
+
+
+def _as_part(value: Any) -> user_code.Part:
+    if isinstance(value, Mapping):
+        is_valid = isinstance(value.get("class_path"), str)
+        is_valid &= isinstance(value.get("init_args", {}), dict)
+        if is_valid and value.keys() <= {"class_path", "init_args"}:
+            return dict(value)
+    elif isinstance(value, str) or (callable(value) and not hasattr(value, "_modules")):
+        return value
+    raise ValueError(
+        "it must be a class or function (not an instance), its name as module:name, or "
+        "{class_path: module:name, init_args: {...}}"
+    )
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+Whole = Annotated[int, BeforeValidator(_as_number)]
+Count = Annotated[Whole, Field(ge=1)]
+Steps = Annotated[Whole, Field(ge=0)]
+Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
+Rate = Annotated[Scheduled, PlainValidator(_as_scheduled)]
+Part = Annotated[user_code.Part, PlainValidator(_as_part)]
+ActivationName = Annotated[Activation, BeforeValidator(lambda name: str(name).lower())]
+LogStd = Annotated[float, Field(ge=-20, le=20)]
+EnvCount = Annotated[Count, Field(le=MAX_ENVS)]
+
+
+class Options(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        validate_default=True,
+        defer_build=True,
+        use_attribute_docstrings=True,
+    )
+    fixed_on_resume: ClassVar[tuple[str, ...]] = (
+        "env", "env_kwargs", "wrappers", "n_envs", "frame_stack", "encoder", "net_arch",
+        "activation", "layer_norm", "normalize_observations", "normalize_rewards", "optimizer",
+    )  # fmt: skip
+
+    env: Any = "CartPole-v1"
+    """A Gymnasium id, `module:Id` or `module:function`. In Python, also a function, an environment
+    or a vector environment."""
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = {}
+    """Arguments for the environment."""
+    wrappers: Annotated[list[Part], BeforeValidator(_as_list)] = []
+    """Gymnasium wrappers, innermost first."""
+    info_keys: Annotated[list[str], BeforeValidator(_as_list)] = []
+    """Keys of `info` whose value at each episode's end becomes a curve."""
+    n_envs: EnvCount = 1
+    """Environments on each rank."""
+    n_workers: Annotated[Steps, Field(le=1024)] = 0
+    """Processes that share the environments between them. With 0, they step in this one."""
+    frame_stack: Annotated[Count, Field(le=1024)] = 1
+    """How many of the latest observations the policy sees."""
+
+    total_timesteps: Count = 100_000
+    """The budget, in steps of all environments on all ranks."""
+    total_episodes: Count | None = None
+    """A second limit, in training episodes."""
+    reward_threshold: float | None = None
+    """Stop once the mean return of an evaluation reaches this."""
+
+    learning_rate: Rate = 3e-4
+    """A number or a schedule."""
+    gamma: Share = 0.99
+    """The discount."""
+    max_grad_norm: PositiveFloat | None = 0.5
+    """Gradients are scaled down to this norm. `null` turns that off."""
+    optimizer: Part | None = None
+    """An optimiser class in place of Adam."""
+    init_from: Annotated[str | None, BeforeValidator(user_code.describe)] = None
+    """A checkpoint whose policy a new run starts from."""
+
+    encoder: Part | None = None
+    """A network class in place of the encoder that the observation space suggests."""
+    net_arch: Annotated[list[Count], BeforeValidator(_as_list), Field(max_length=1000)] | None = (
+        None
+    )
+    """Hidden sizes. `null` means [64, 64], or none after the Nature CNN."""
+    activation: ActivationName = "tanh"
+    """relu, tanh, elu, gelu, silu or leaky_relu."""
+    layer_norm: bool = False
+    """LayerNorm before each hidden activation."""
+    normalize_observations: bool = True
+    """Standardise observations by their running mean and deviation."""
+    normalize_rewards: bool = True
+    """Learn from rewards divided by the running size of the returns."""
+
+    eval_freq: Steps | None = None
+    """Steps between evaluations. 0 turns them off; `null` is a twentieth of the run, from 5,000."""
+    n_eval_episodes: Annotated[Count, Field(le=1_000_000)] = 10
+    """Episodes in each evaluation, and in a test."""
+    n_eval_envs: EnvCount = 20
+    """At most this many environments play those episodes side by side."""
+    eval_env: Any = None
+    """An environment to evaluate on, in place of `env`. It gets the same wrappers."""
+    eval_deterministic: bool = True
+    """Evaluate the greedy policy, instead of sampling from it."""
+    max_eval_episode_steps: Count | None = None
+    """Where evaluation cuts an episode. `null` means the environment's time limit, or 10,000."""
+    log_freq: Count | None = None
+    """Steps between points on the curves. `null` is a hundredth of the run, up to 5,000."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile acting and updating: true, false, or auto (where the planned work repays it)."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if self.reward_threshold is not None and self.eval_freq == 0:
+            raise ValueError(
+                "reward_threshold needs evaluation, which eval_freq=0 turns off. Set the threshold "
+                "to null, or eval_freq above 0"
+            )
+        return self
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = {problem["loc"][:1]: problem for problem in error.errors()}
+            lines = [cls._explain(problem, values) for problem in problems.values()]
+            raise OptionError("\n".join(lines)) from None
+
+    def to_data(self) -> dict[str, Any]:
+        """The options as a config would give them."""
+        return {
+            name: user_code.describe(
+                dataclasses.asdict(value) if isinstance(value, Schedule) else value
+            )
+            for name, value in self
+        }
+
+    @classmethod
+    def _explain(cls, problem: Any, values: Mapping[str, Any]) -> str:
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        if not problem["loc"]:
+            return f"{message}."
+        name, *inner = problem["loc"]
+        if name not in cls.model_fields:
+            algorithm = cls.__name__.removesuffix("Options")
+            return f"{algorithm} has no option '{name}'.{did_you_mean(str(name), cls.model_fields)}"
+        if name == "compile":
+            message = "it must be auto, true or false"
+        elif inner and isinstance(values[name], Mapping):
+            message = f"{inner[-1]}: {message}"
+        return f"{name} cannot be {values[name]!r:.200}: {message}."

@@ -1,0 +1,200 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from rl_lightning.algorithms.base import RLModule
+from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate, Share
+from rl_lightning.errors import require_memory
+from rl_lightning.experience.datasets import RolloutDataset
+from rl_lightning.experience.transitions import Transitions, split_rows, take_rows
+from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
+from rl_lightning.objectives.returns import (
+    explained_variance,
+    generalized_advantages,
+    standardize,
+    td_targets,
+)
+from rl_lightning.policies.actor_critic import ActorCritic
+from rl_lightning.policies.policy import PolicySpec
+from rl_lightning.training.engine import Workload
+
+_KL_TOLERANCE = 1.5  # As in Stable-Baselines3 and Spinning Up.
+_ROLLOUT_COPIES = 5  # Observations and next observations, as steps and as rows; then a shuffle.
+
+
+class PPOOptions(Options):
+    fixed_on_resume = (*Options.fixed_on_resume, "recurrent", "memory_size", "log_std_init")
+
+    n_envs: EnvCount = 8
+
+    n_steps: Count = 128
+    """Steps of each environment in a rollout."""
+    batch_size: Count | None = 128
+    """Rows in each update. `null` takes the whole rollout as one batch."""
+    n_epochs: Count = 10
+    """Passes over each rollout."""
+    gae_lambda: Share = 0.95
+    """From 0 (trust the critic) to 1 (trust the returns)."""
+    clip_range: Rate = 0.2
+    """How far from 1 an action's probability ratio is rewarded. A number or a schedule."""
+    clip_range_vf: PositiveFloat | None = None
+    """How far a value may move from its estimate in the rollout."""
+    normalize_advantage: bool = True
+    """Standardise the advantages of each batch."""
+    ent_coef: Rate = 0.0
+    """The weight of the entropy bonus. A number or a schedule."""
+    vf_coef: NonNegativeFloat = 0.5
+    """The weight of the critic's loss."""
+    target_kl: PositiveFloat | None = None
+    """Drop the rest of a rollout once the policy has moved 1.5 times this far."""
+    log_std_init: LogStd = 0.0
+    """The first log-deviation of continuous actions, in half-widths of their box."""
+    recurrent: bool = False
+    """Give the policy a memory (a GRU), for tasks that hide part of their state."""
+    memory_size: Annotated[Count, Field(le=8192)] = 64
+    """The width of that memory."""
+    sequence_length: Count = 16
+    """How many steps back through that memory gradients flow."""
+
+
+class PPOBatch(NamedTuple):
+    """Rows of a rollout. Values and returns are in scaled rewards."""
+
+    observations: dict[str, Tensor]
+    actions: Tensor
+    log_probs: Tensor
+    """Under the policy that collected the rollout."""
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+    continues: Tensor
+    """The row follows on from the one before, in the same episode."""
+
+
+class PPOModule(RLModule):
+    """Takes several clipped steps on each rollout. `PPOOptions` lists the options."""
+
+    options_class = PPOOptions
+    coefficient_names = ("clip_range", "clip_range_vf", "ent_coef", "vf_coef", "target_kl")
+    adam_epsilon = 1e-5
+    options: PPOOptions
+    policy: ActorCritic
+
+    def build_policy(self, spec: PolicySpec) -> ActorCritic:
+        options = self.options
+        spec = dataclasses.replace(spec, log_std_init=options.log_std_init)
+        if options.recurrent:
+            length = min(options.sequence_length, options.n_steps, self._rows_wanted())
+            spec = dataclasses.replace(
+                spec, memory_size=options.memory_size, sequence_length=length
+            )
+        return ActorCritic(spec)
+
+    def prepare_fit(self) -> None:
+        rows = self.n_envs * self.options.n_steps
+        size = _ROLLOUT_COPIES * rows * (self.policy.layout.row_bytes() + 64)
+        require_memory(size, f"A rollout of {rows:,} steps", "Lower n_steps or n_envs.")
+
+    def train_dataloader(self) -> RolloutDataset:
+        return RolloutDataset(self.stream, self.options.n_steps)
+
+    def learn(self, rollout: Transitions[Tensor]) -> None:
+        rows = self.to_batch(rollout)
+        self.record("explained_variance", float(explained_variance(rows.values, rows.returns)))
+        for batch in self._minibatches(rows):
+            if not self.update(batch):
+                break
+
+    @torch.no_grad()
+    def to_batch(self, rollout: Transitions[Tensor]) -> PPOBatch:
+        """The weights have not moved since the rollout, so one pass now scores all its steps."""
+        gamma, policy = self.options.gamma, self.policy
+        log_probs, values = policy.score(rollout.observations, rollout.actions)
+        next_values = values.roll(-1)
+        next_values[rollout.ends] = policy.values_where(rollout.next_observations, rollout.ends)
+        targets = td_targets(
+            policy.reward_scale(rollout.rewards), next_values, rollout.terminated, gamma
+        )
+        advantages = generalized_advantages(
+            targets - values, rollout.ends, gamma, self.options.gae_lambda
+        )
+        return PPOBatch(
+            rollout.observations,
+            rollout.actions,
+            log_probs,
+            values,
+            advantages,
+            returns=values + advantages,
+            continues=~rollout.ends.roll(1),
+        )
+
+    def loss(self, batch: PPOBatch) -> Loss:
+        options, coefficients = self.options, self.coefficients
+        distribution, values = self.policy.evaluate(batch.observations, batch.continues)
+        advantages = (
+            standardize(batch.advantages) if options.normalize_advantage else batch.advantages
+        )
+        surrogate = clipped_surrogate(
+            distribution.log_prob(batch.actions),
+            batch.log_probs,
+            advantages,
+            coefficients.clip_range,
+        )
+        if options.clip_range_vf is not None:
+            values = clip_values(values, batch.values, coefficients.clip_range_vf)
+        value_loss = mse_loss(values, batch.returns)
+        entropy = distribution.entropy().mean()
+
+        total = surrogate.loss + coefficients.vf_coef * value_loss - coefficients.ent_coef * entropy
+        diagnostics = {
+            "policy_loss": surrogate.loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": surrogate.approx_kl,
+            "clip_fraction": surrogate.clip_fraction,
+        }
+        if options.target_kl is None:
+            return Loss(total, diagnostics)
+        return Loss(
+            total, diagnostics, veto=surrogate.approx_kl > _KL_TOLERANCE * coefficients.target_kl
+        )
+
+    def workload(self) -> Workload:
+        options = self.options
+        steps = options.total_timesteps / (self.n_envs * self.trainer.world_size)
+        batches = math.ceil(self.n_envs * options.n_steps / self._batch_rows())
+        return Workload(
+            steps / options.n_steps * options.n_epochs * batches, steps, self._batch_rows()
+        )
+
+    def _minibatches(self, rows: PPOBatch) -> Iterator[PPOBatch]:
+        """Shuffles sequences of consecutive rows. Without memory, a sequence is one row."""
+        count = min(self.ranks.gather(len(rows.actions)))  # All ranks must update equally often.
+        length = self.policy.spec.sequence_length
+        starts = np.minimum(np.arange(0, count, length), count - length)
+        sequences = starts[:, None] + np.arange(length)
+        is_one_batch = sequences.size == len(rows.actions) == self._batch_rows()
+        for _ in range(self.options.n_epochs):
+            if is_one_batch:
+                yield rows
+                continue
+            shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
+            order = torch.from_numpy(shuffled.ravel()).to(self.device)
+            yield from split_rows(take_rows(rows, order), self._batch_rows())
+
+    def _rows_wanted(self) -> int:
+        whole = self.n_envs * self.options.n_steps
+        return min(self.options.batch_size or whole, whole)
+
+    def _batch_rows(self) -> int:
+        """A batch holds whole sequences."""
+        return self._rows_wanted() - self._rows_wanted() % self.policy.spec.sequence_length

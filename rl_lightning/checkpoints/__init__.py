@@ -1,0 +1,1 @@
+"""The checkpoint file: writing it safely, reading it as data, and what it may import."""

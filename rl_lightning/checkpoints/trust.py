@@ -1,0 +1,102 @@
+"""Which code a checkpoint's settings would import, beyond a short list that is known to be safe.
+
+Anything that is not recognised counts as the user's own code, and needs their consent.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rl_lightning.errors import CheckpointError
+
+ALGORITHMS = ("DQNModule", "PPOModule", "REINFORCEModule")
+
+_SAFE = {
+    r"rl_lightning(\.algorithms\.\w+)?": ALGORITHMS,
+    r"torch\.optim(\.(adam|adamw|rmsprop|sgd))?": ("Adam", "AdamW", "RMSprop", "SGD"),
+    r"gymnasium\.wrappers(\.(common|(stateful|transform)_(action|observation|reward)))?": (
+        "ClipAction", "ClipReward", "FilterObservation", "FlattenObservation",
+        "FrameStackObservation", "GrayscaleObservation", "MaxAndSkipObservation", "RescaleAction",
+        "RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction",
+        "TimeAwareObservation", "TimeLimit",
+    ),
+    r"lightning\.pytorch\.callbacks": ("EarlyStopping", "LearningRateMonitor", "ModelCheckpoint"),
+    r"lightning\.pytorch\.loggers": ("CSVLogger", "TensorBoardLogger"),
+}  # fmt: skip
+
+_PART_OPTIONS = ("wrappers", "encoder", "optimizer")
+_ENV_OPTIONS = ("env", "eval_env")
+_SCHEDULE_OPTIONS = ("learning_rate", "clip_range", "ent_coef")
+_TRAINER_TEXT_SETTINGS = ("default_root_dir", "max_time")
+
+
+def code_in_options(options: Mapping[str, Any]) -> list[str]:
+    """The user's code that a module's options name."""
+    names = [name for key in _PART_OPTIONS for name in _unsafe_parts(options.get(key))]
+    for key in (*_ENV_OPTIONS, *_SCHEDULE_OPTIONS):
+        value = options.get(key)
+        if isinstance(value, str) and ":" in value:
+            names.append(value)
+        elif isinstance(value, dict) and "class_path" in value:
+            names.append(str(value["class_path"]))
+    return names
+
+
+def code_in_config(config: Mapping[str, Any]) -> list[str]:
+    """The user's code that any part of a config names."""
+    model = config.get("model", {})
+    return [
+        *_unsafe_parts(model.get("class_path")),
+        *code_in_options(model.get("init_args", {})),
+        *code_in_trainer(config.get("trainer", {})),
+    ]
+
+
+def code_in_trainer(settings: Mapping[str, Any]) -> list[str]:
+    """The user's code that Trainer settings name. LightningCLI imports any dotted text there."""
+    names = []
+    for key, value in settings.items():
+        if "." in key:  # It would reach inside another setting.
+            names.append(f"{key}={value}")
+        elif not (key in _TRAINER_TEXT_SETTINGS and isinstance(value, str)):
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, dict) or (isinstance(item, str) and not _is_word(item)):
+                    names += _unsafe_parts(item) or _nested_code(item)
+    return names
+
+
+def refuse_untrusted(names: list[str], path: object, cure: str) -> None:
+    if names:
+        raise CheckpointError(
+            f"{path} names code outside rl_lightning, which loading it would run: "
+            f"{', '.join(dict.fromkeys(names))}. If you trust the file, {cure}"
+        )
+
+
+def _unsafe_parts(value: Any) -> list[str]:
+    parts = [] if value is None else value if isinstance(value, list) else [value]
+    names = [
+        str(part.get("class_path", part) if isinstance(part, dict) else part) for part in parts
+    ]
+    return [name for name in names if not _is_safe(name)]
+
+
+def _is_safe(reference: str) -> bool:
+    module, _, name = reference.replace(":", ".").rpartition(".")
+    return any(re.fullmatch(pattern, module) and name in names for pattern, names in _SAFE.items())
+
+
+def _is_word(text: str) -> bool:
+    """Such as `ddp` or `bf16-mixed`: no class, and no file that could name one."""
+    return bool(re.fullmatch(r"[a-z0-9_, -]*", text)) and not os.path.isfile(text)
+
+
+def _nested_code(part: Any) -> Iterator[str]:
+    """LightningCLI also builds a `class_path` among the arguments, even one written inside text."""
+    if isinstance(part, dict):
+        arguments = {key: value for key, value in part.items() if key != "class_path"}
+        if arguments.keys() - {"init_args"} or re.search(
+            r"class_path|\\x|\\u|\\U", repr(arguments)
+        ):
+            yield repr(arguments)

@@ -1,0 +1,1 @@
+"""The commands: parse what the user typed, then call the library."""

@@ -1,0 +1,1 @@
+"""Building and stepping environments. Nothing here imports torch, so workers start quickly."""

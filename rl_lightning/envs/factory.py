@@ -1,0 +1,99 @@
+"""From what the user calls an environment to a function that builds one."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
+from gymnasium.vector import VectorEnv
+
+from rl_lightning import user_code
+from rl_lightning.envs.batch import OLD_API, check_reset_signature
+from rl_lightning.errors import EnvError, OptionError, did_you_mean
+
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+"""Our extra for each of Gymnasium's families that needs one."""
+
+
+def env_factory(
+    env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[user_code.Part]
+) -> Callable[[], Any]:
+    """A function that returns a new, wrapped environment, and can be sent to a worker."""
+    if isinstance(env, str):
+        env = _look_up(env)
+    if isinstance(env, EnvSpec):
+        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        _check_arguments(_creator(env), env.id, {**env.kwargs, **own})
+        # Our own checks cover what the checker does, and name the step at fault.
+        create = functools.partial(gymnasium.make, env, disable_env_checker=True, **kwargs)
+    elif callable(env):
+        _check_arguments(env, getattr(env, "__name__", "The environment"), kwargs)
+        create = functools.partial(env, **kwargs)
+    elif kwargs:
+        raise OptionError("env_kwargs cannot apply to an environment that is already built.")
+    else:
+        create = functools.partial(copy.deepcopy, env)
+    return functools.partial(_build, create, [user_code.resolve(part) for part in wrappers])
+
+
+def _build(create: Callable[[], Any], wrappers: Sequence[Callable[..., Any]]) -> Any:
+    env = create()
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        hint = OLD_API if hasattr(env, "step") else "Give an id, or a function that returns one."
+        raise EnvError(f"{type(env).__name__} is not a gymnasium.Env. {hint}")
+    if isinstance(env, gymnasium.Env):
+        check_reset_signature(env)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
+
+
+def _look_up(name: str) -> EnvSpec | Callable[..., Any]:
+    """Finds `Id`, `module:Id` or `module:function`."""
+    module_name, _, env_id = name.rpartition(":")
+    known = []
+    if module_name:
+        module = user_code.import_module(module_name)
+        if env_id not in gymnasium.registry and callable(getattr(module, env_id, None)):
+            return getattr(module, env_id)
+        known = [attribute for attribute in dir(module) if not attribute.startswith("_")]
+    if env_id in gymnasium.registry:
+        return gymnasium.registry[env_id]
+    versions = [
+        key for key in gymnasium.registry if re.fullmatch(rf"{re.escape(env_id)}-v\d+", key)
+    ]
+    if versions:
+        return gymnasium.registry[max(versions, key=lambda key: parse_env_id(key)[2] or 0)]
+    hint = did_you_mean(env_id, [*gymnasium.registry, *known])
+    if not module_name:
+        hint += " If a module of yours or a package registers it, write 'module:Id'."
+    raise EnvError(f"There is no environment '{name}'.{hint}")
+
+
+def _creator(spec: EnvSpec) -> Callable[..., Any]:
+    if not isinstance(spec.entry_point, str):
+        assert spec.entry_point is not None
+        return spec.entry_point
+    try:
+        creator = load_env_creator(spec.entry_point)
+    except gymnasium.error.DependencyNotInstalled as error:
+        extra = next((_EXTRAS[part] for part in spec.entry_point.split(".") if part in _EXTRAS), "")
+        cure = f'pip install "rl-lightning[{extra}]"' if extra else error
+        raise EnvError(f"{spec.id} needs a package that is not installed: {cure}") from None
+    if inspect.isclass(creator) and not issubclass(creator, gymnasium.Env):
+        raise EnvError(f"{spec.id} is not a gymnasium.Env. {OLD_API}")
+    return creator
+
+
+def _check_arguments(create: Callable[..., Any], name: str, kwargs: Mapping[str, Any]) -> None:
+    signature = inspect.signature(create)
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        raise OptionError(f"env_kwargs do not fit {name}: {error}.{hint}") from None

@@ -1,0 +1,107 @@
+"""One task: what its environments look like, and as many of them as a run asks for."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
+
+from rl_lightning import user_code
+from rl_lightning.envs.batch import EnvBatch, LocalEnvs, read_mask, reset_env
+from rl_lightning.envs.factory import env_factory
+from rl_lightning.envs.layout import Layout
+from rl_lightning.envs.spaces import check_action_space, choice_counts
+from rl_lightning.envs.vector import AnyVectorEnv, VectorEnvs, read_masks
+from rl_lightning.envs.workers import WorkerEnvs
+from rl_lightning.errors import EnvError, OptionError
+
+
+class EnvSource:
+    """Looks at one environment at once, so that a bad one fails before a run begins."""
+
+    def __init__(
+        self,
+        env: Any,
+        kwargs: Mapping[str, Any],
+        wrappers: Sequence[user_code.Part],
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self._info_keys = info_keys
+        self._ready: AnyVectorEnv | None = None
+        if isinstance(env, VectorEnv):
+            if kwargs or wrappers:
+                raise OptionError("env_kwargs and wrappers cannot apply to a ready vector env.")
+            self._ready, self._make = env, _vector_copier(env)
+            self._inspect(env)
+        else:
+            self._make = env_factory(env, kwargs, wrappers)
+            with contextlib.closing(self._make()) as sample:
+                self._inspect(sample)
+
+    @property
+    def has_spares(self) -> bool:
+        """Whether there can be environments beside those that train."""
+        return self._make is not None
+
+    def open(self, size: int, n_workers: int = 0, *, spare: bool = False) -> EnvBatch:
+        """`size` environments, unless the user's vector environment has a size of its own."""
+        if self._ready is not None and not spare:
+            return VectorEnvs(self._ready, self.layout, self._info_keys, owned=False)
+        assert self._make is not None
+        build = functools.partial(_build_batch, self._make, self.layout, self._info_keys)
+        return WorkerEnvs(build, size, n_workers) if n_workers else build(size)
+
+    def require_like(self, other: "EnvSource", name: str) -> None:
+        """One policy must be able to act in both."""
+        own, others = (
+            (
+                [(leaf.name, leaf.shape) for leaf in source.layout.leaves],
+                source.layout.mask_groups,
+                source.action_space,
+            )
+            for source in (self, other)
+        )
+        if own != others:
+            raise OptionError(f"{name} must have the observations, actions and masks of env.")
+
+    def _inspect(self, env: Any) -> None:
+        self.vector_size: int | None = env.num_envs if isinstance(env, VectorEnv) else None
+        prefix = "single_" if self.vector_size else ""
+        for name in (f"{prefix}observation_space", f"{prefix}action_space"):
+            if not hasattr(env, name):
+                raise EnvError(f"The environment has no {name}. Set it in __init__.")
+        self.observation_space = getattr(env, f"{prefix}observation_space")
+        self.action_space = getattr(env, f"{prefix}action_space")
+        check_action_space(self.action_space)
+        self.time_limit: int | None = getattr(env.spec, "max_episode_steps", None)
+
+        if self.vector_size:
+            mask = read_masks(env, env.reset(seed=0)[1])[0]
+        else:
+            mask = read_mask(env, reset_env(env, seed=0)[1])
+        mask_groups = [] if mask is None else choice_counts(self.action_space)
+        self.layout = Layout(self.observation_space, mask_groups)
+
+
+def _build_batch(
+    make: Callable[[], Any], layout: Layout, info_keys: Sequence[str], size: int
+) -> EnvBatch:
+    envs = [make()]
+    if isinstance(envs[0], VectorEnv):
+        return VectorEnvs(envs[0], layout, info_keys, owned=True)
+    envs += [make() for _ in range(size - 1)]
+    return LocalEnvs(envs, layout, info_keys)
+
+
+def _vector_copier(env: AnyVectorEnv) -> Callable[[], Any] | None:
+    """A way to get environments like those of `env` without touching it, if there is one."""
+    if env is env.unwrapped and hasattr(env, "env_fns"):
+        return env.env_fns[0]
+    if isinstance(env.unwrapped, AsyncVectorEnv):
+        return None  # A copy would share the pipes to its processes.
+    try:
+        return functools.partial(copy.deepcopy, copy.deepcopy(env))
+    except TypeError:
+        return None

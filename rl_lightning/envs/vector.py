@@ -1,0 +1,101 @@
+"""A ready-made Gymnasium vector environment, in any autoreset mode, as an `EnvBatch`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from rl_lightning.envs.batch import EnvBatch, Outcome, read_report
+from rl_lightning.envs.layout import MASK, Arrays, Layout
+
+AnyVectorEnv = VectorEnv[Any, Any, Any]
+
+
+class VectorEnvs(EnvBatch):
+    """A vector environment cannot pause a member, nor always reset one on demand.
+
+    So members that are not active step on unseen, until the next reset of them all; and in
+    next-step mode, a member's first observation arrives as a row that is no real step.
+    """
+
+    replayable = False
+
+    def __init__(
+        self, env: AnyVectorEnv, layout: Layout, info_keys: Sequence[str], *, owned: bool
+    ) -> None:
+        self.size = env.num_envs
+        self._env = env
+        self._layout = layout
+        self._info_keys = info_keys
+        self._owned = owned
+        # The attribute comes first, since vector environments of one class share their metadata.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._ended = np.zeros(self.size, bool)
+        self._observations: list[Any] = []
+        self._masks: list[Any] = []
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+        if len(indices) == self.size:
+            self._take(*self._env.reset(seed=seeds[0]))
+            self._ended[:] = False
+        raw = self._layout.stack(self._observations, self._masks)
+        return {name: array[indices] for name, array in raw.items()}
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
+        results = self._env.step(actions.astype(self._env.single_action_space.dtype))
+        observations, rewards, terminated, truncated, infos = results
+        stepped = active & ~self._ended
+        ended = np.logical_or(terminated, truncated)
+        self._take(observations, infos)
+
+        last_observations, last_masks = list(self._observations), list(self._masks)
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        reports = {}
+        for index in np.flatnonzero(ended & stepped).tolist():
+            last_info = _member_info(infos.get("final_info", {}) if same_step else infos, index)
+            reports[index] = read_report(index, last_info, self._info_keys)
+            if same_step:
+                last_observations[index] = infos["final_obs"][index]
+                last_masks[index] = last_info.get(MASK)
+        raw = self._layout.stack(last_observations, last_masks)
+
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._ended = ended
+        elif self._mode is AutoresetMode.DISABLED and ended.any():
+            self._take(*self._env.reset(options={"reset_mask": ended}))
+        rewards = np.where(stepped, rewards, 0.0).astype(np.float64)
+        terminated, truncated = (np.logical_and(end, stepped) for end in (terminated, truncated))
+        return Outcome(raw, rewards, terminated, truncated, stepped, reports)
+
+    def close(self) -> None:
+        if self._owned:
+            self._env.close()
+
+    def _take(self, observations: Any, infos: Mapping[str, Any]) -> None:
+        self._observations = list(iterate(self._env.observation_space, observations))
+        masked = self._layout.mask_groups
+        self._masks = read_masks(self._env, infos) if masked else [None] * self.size
+
+
+def read_masks(env: AnyVectorEnv, infos: Mapping[str, Any]) -> list[Any]:
+    """Each member's action mask, or `None` where it gives none."""
+    if MASK in infos:
+        return [_member_info(infos, index).get(MASK) for index in range(env.num_envs)]
+    base: Any = env.unwrapped
+    if hasattr(base, "action_masks"):
+        return list(base.action_masks())
+    if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", "action_masks")):
+        return list(base.call("action_masks"))
+    return [None] * env.num_envs
+
+
+def _member_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Vector infos hold an array for each key, and under `_key` which members gave it."""
+    return {
+        key: values[index]
+        for key, values in infos.items()
+        if not isinstance(values, Mapping) and (f"_{key}" not in infos or infos[f"_{key}"][index])
+    }

@@ -1,0 +1,163 @@
+"""Environments that step in worker processes, for simulators slow enough to repay the messages."""
+
+import contextlib
+import os
+import pickle
+import queue
+import random
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from rl_lightning.envs.batch import EnvBatch, Outcome
+from rl_lightning.envs.layout import Arrays, BadOutput
+from rl_lightning.errors import EnvError, RLLightningError
+
+# Not `multiprocessing`, which would run the user's script again in every worker.
+_LAUNCH = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_CLOSE_SECONDS = 5
+
+
+class WorkerCrash(RuntimeError):
+    """The user's environment raised in a worker. The message holds the traceback."""
+
+
+class WorkerEnvs(EnvBatch):
+    """`size` environments, shared evenly among worker processes that each run `build(count)`."""
+
+    def __init__(self, build: Callable[[int], EnvBatch], size: int, n_workers: int) -> None:
+        self.size = size
+        shares = np.array_split(np.arange(size), min(n_workers, size))
+        self._workers = [_Worker(range(share[0], share[-1] + 1)) for share in shares]
+        try:
+            for worker in self._workers:
+                worker.send(cloudpickle.dumps(build), len(worker.indices), np.random.randint(2**31))
+            for worker in self._workers:
+                worker.receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+        asked = []
+        for worker in self._workers:
+            own = [place for place, index in enumerate(indices) if index in worker.indices]
+            if own:
+                local = [indices[place] - worker.indices.start for place in own]
+                worker.send("reset", local, [seeds[place] for place in own])
+                asked.append(worker)
+        return _concatenate([worker.receive() for worker in asked])
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
+        for worker in self._workers:
+            worker.send("step", actions[worker.indices], active[worker.indices])
+        outcomes = [worker.receive() for worker in self._workers]
+        observations, *columns, reports = zip(*outcomes, strict=True)
+        rewards, terminated, truncated, stepped = map(np.concatenate, columns)
+        all_reports = {
+            worker.indices[index]: report
+            for worker, own in zip(self._workers, reports, strict=True)
+            for index, report in own.items()
+        }
+        return Outcome(
+            _concatenate(observations), rewards, terminated, truncated, stepped, all_reports
+        )
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+        for worker in self._workers:
+            worker.wait()
+
+
+class _Worker:
+    def __init__(self, indices: range) -> None:
+        self.indices = indices
+        self._process: subprocess.Popen[bytes] = subprocess.Popen(
+            [sys.executable, "-c", _LAUNCH, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the trainer, which still needs its workers.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def send(self, *message: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports a dead worker.
+            pickle.dump(message, self._requests)
+            self._requests.flush()
+
+    def receive(self) -> Any:
+        try:
+            reply = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            raise EnvError(
+                f"The worker for environments {self.indices[0]} to {self.indices[-1]} died with "
+                f"exit status {self._process.wait()}. Use n_workers=0 to debug the environment."
+            ) from None
+        if isinstance(reply, BadOutput):
+            raise BadOutput(self.indices[reply.index], reply.problem)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+
+    def wait(self) -> None:
+        self._replies.close()
+        self._process.wait()
+
+
+def _concatenate(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def serve() -> None:
+    """A worker's whole life: answer requests until the trainer hangs up or dies."""
+    # A scheduler signals every process of a job, but the trainer has a block to finish.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What environments print must stay out of the replies.
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+
+    envs = None
+    with contextlib.suppress(BrokenPipeError), replies:
+        while request := requests.get():
+            reply: Any = None
+            try:
+                if envs is None:
+                    build, count, seed = request
+                    random.seed(seed)
+                    np.random.seed(seed)
+                    envs = pickle.loads(build)(count)
+                else:
+                    method, *arguments = request
+                    reply = getattr(envs, method)(*arguments)
+            except RLLightningError as error:
+                reply = error
+            except Exception:
+                reply = WorkerCrash(f"An environment raised in a worker:\n{traceback.format_exc()}")
+            pickle.dump(reply, replies)
+            replies.flush()
+    if envs is not None:
+        envs.close()
+
+
+def _read_requests(requests: queue.SimpleQueue[Any]) -> None:
+    """Runs beside the environments, so that the worker ends even if one of them is stuck."""
+    with contextlib.suppress(EOFError, pickle.UnpicklingError), os.fdopen(os.dup(0), "rb") as pipe:
+        while True:
+            requests.put(pickle.load(pipe))
+    requests.put(None)
+    threading.Event().wait(_CLOSE_SECONDS)
+    os._exit(1)

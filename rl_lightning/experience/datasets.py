@@ -1,0 +1,97 @@
+"""The datasets that feed Lightning. One batch is a block of work, not one minibatch.
+
+A Lightning step costs several times as much as a compiled update of a small network.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from rl_lightning.experience.replay import ReplayBuffer
+from rl_lightning.experience.stream import ExperienceStream, Noise
+from rl_lightning.experience.transitions import Transitions, map_columns
+
+Block = TypeVar("Block")
+Round = Iterator[Transitions[Tensor]]
+"""An endless supply of batches, sampled from the replay as it now stands."""
+
+
+class ExperienceDataset(IterableDataset[Block], ABC):
+    def __init__(self, stream: ExperienceStream) -> None:
+        self.stream = stream
+
+    @abstractmethod
+    def next_block(self) -> Block: ...
+
+    def __iter__(self) -> Iterator[Block]:
+        while True:
+            yield self.next_block()
+
+    def __len__(self) -> int:
+        """Without a length, Lightning fetches one block ahead, which would act on stale weights."""
+        return sys.maxsize // 2
+
+
+class RolloutDataset(ExperienceDataset[Transitions[Tensor]]):
+    """Each block is `n_steps` steps of every environment."""
+
+    def __init__(self, stream: ExperienceStream, n_steps: int) -> None:
+        super().__init__(stream)
+        self.n_steps = n_steps
+
+    def next_block(self) -> Transitions[Tensor]:
+        return map_columns(torch.tensor, self.stream.take_steps(self.n_steps))
+
+
+class EpisodeDataset(ExperienceDataset[Transitions[Tensor]]):
+    """Each block is `count` whole episodes."""
+
+    def __init__(self, stream: ExperienceStream, count: int, step_limit: float) -> None:
+        super().__init__(stream)
+        self.count = count
+        self.step_limit = step_limit
+
+    def next_block(self) -> Transitions[Tensor]:
+        episodes = self.stream.play_episodes(self.count, self.step_limit)
+        return map_columns(torch.tensor, episodes)
+
+
+class ReplayDataset(ExperienceDataset[Iterator[Round]]):
+    """Each block is a series of rounds: `train_freq` steps into the replay, then batches out.
+
+    A round is played only when it is asked for, so it acts on the updates of the round before.
+    """
+
+    def __init__(
+        self,
+        stream: ExperienceStream,
+        replay: ReplayBuffer,
+        noise: Noise,
+        *,
+        train_freq: int,
+        batch_size: int,
+    ) -> None:
+        super().__init__(stream)
+        self.replay = replay
+        self.noise = noise
+        self.train_freq = train_freq
+        self.batch_size = batch_size
+
+    def next_block(self) -> Iterator[Round]:
+        batches = self._batches()
+        while True:
+            self.replay.add(self.stream.take_steps(self.train_freq, self.noise))
+            yield batches
+
+    def _batches(self) -> Round:
+        device = self.stream.policy.device
+        while True:
+            batch = self.replay.sample(self.batch_size, self.stream.shuffling)
+            yield (
+                batch if device.type == "cpu" else map_columns(lambda rows: rows.to(device), batch)
+            )

@@ -1,0 +1,186 @@
+"""A policy's training experience: collected, counted over all ranks, and shown to its normalisers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rl_lightning import seeding
+from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.errors import EnvError, require_memory
+from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.collector import Act, Collector, Episode, Step
+from rl_lightning.experience.progress import Progress
+from rl_lightning.experience.transitions import Transitions, columns, map_columns, with_columns
+from rl_lightning.policies.normalizers import Moments, ReturnSummary
+from rl_lightning.policies.policy import Policy
+from rl_lightning.ranks import Ranks
+
+Noise = Callable[[np.random.Generator, int], np.ndarray]
+"""From a generator, and the number of steps so far in this call, to noise for all environments."""
+
+
+class _Tally(NamedTuple):
+    """What one rank tells the others of the rows that it collected."""
+
+    rows: int
+    episodes: list[Episode]
+    observations: dict[str, Moments]
+    returns: ReturnSummary | None
+
+
+class ExperienceStream:
+    def __init__(
+        self,
+        policy: Policy,
+        n_envs: int,
+        seed: int,
+        ranks: Ranks,
+        progress: Progress,
+        scale_rewards_at: float | None,
+    ) -> None:
+        """`scale_rewards_at` is the discount with which to measure returns, if rewards are scaled."""
+        self.policy = policy
+        self.ranks = ranks
+        self.progress = progress
+        self.episodes: list[Episode] = []
+        """Episodes that have ended, on all ranks. Whoever reads them clears the list."""
+        seeds = seeding.stream(seed, seeding.Purpose.EPISODES, ranks.index)
+        self.collector = Collector(policy.layout, n_envs, seeds, "training")
+        self.exploration = seeding.stream(seed, seeding.Purpose.EXPLORATION, ranks.index)
+        self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
+        self._gamma = scale_rewards_at
+        self._returns = np.zeros(n_envs)
+        self.actor: Actor
+
+    def attach(self, envs: EnvBatch) -> list[int]:
+        """Takes over `envs`. Returns those whose episode in progress had to be given up."""
+        self.actor = Actor(self.policy, self.collector.size)
+        lost = self.collector.attach(envs)
+        self._returns[lost] = 0.0
+        return lost
+
+    def detach(self) -> None:
+        del self.actor
+        self.collector.detach()
+
+    def take_steps(self, count: int, noise: Noise | None = None) -> Transitions[np.ndarray]:
+        """`count` steps of each environment, sampled from the policy unless `noise` is given."""
+        return self._collect(self.collector.take_steps(count, self._act_with(noise)))
+
+    def play_episodes(self, count: int, limit: float) -> Transitions[np.ndarray]:
+        """`count` whole episodes. One that is still going after `limit` steps is an error."""
+        steps = self.collector.play_episodes(count, self._act_with(None), limit)
+        return self._collect(self._refuse_endless(steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "collector": self.collector.state_dict(),
+            "exploration": self.exploration.bit_generator.state,
+            "shuffling": self.shuffling.bit_generator.state,
+            "returns": self._returns.tolist(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.collector.load_state_dict(state["collector"])
+        self.exploration.bit_generator.state = state["exploration"]
+        self.shuffling.bit_generator.state = state["shuffling"]
+        self._returns = np.array(state["returns"])
+
+    def _act_with(self, noise: Noise | None) -> Act:
+        actor, source, rows = self.actor, self.exploration, self.collector.size
+        if noise is None:
+            return lambda inputs, _: actor(inputs, self.policy.head.draw_noise(source, rows))
+        return lambda inputs, taken: actor(inputs, noise(source, taken))
+
+    def _collect(self, pending: Iterable[Step]) -> Transitions[np.ndarray]:
+        normalizers = self.policy.encoder.normalizers
+        for normalizer in normalizers.values():
+            normalizer.refresh()
+        # Acting is in full precision, even where the caller trains in mixed precision.
+        with torch.autocast(self.policy.device.type, enabled=False):
+            steps = list(pending)
+        transitions = _join(steps)
+
+        moments = {name: Moments.of(self._frames(transitions, name)) for name in normalizers}
+        own = _Tally(
+            len(transitions.rewards), self.collector.finished, moments, self._summary(steps)
+        )
+        self.collector.finished = []
+        is_first = self.progress.timesteps == 0
+        for tally in self.ranks.gather(own):
+            self._count(tally)
+        if is_first:
+            # An untrained policy all but ignores its inputs, so the first rows can serve as theirs.
+            for normalizer in normalizers.values():
+                normalizer.refresh()
+        return transitions
+
+    def _count(self, tally: _Tally) -> None:
+        self.progress.timesteps += tally.rows
+        if tally.episodes:
+            self.progress.count_episodes([episode.score for episode in tally.episodes])
+            self.episodes += tally.episodes
+        for name, moments in tally.observations.items():
+            self.policy.encoder.normalizers[name].observe(moments)
+        if tally.returns is not None:
+            self.policy.reward_scale.observe(tally.returns)
+
+    def _frames(self, transitions: Transitions[np.ndarray], name: str) -> np.ndarray:
+        observations = transitions.observations[name]
+        return observations[:, -1] if self.policy.layout.frames > 1 else observations
+
+    def _summary(self, steps: Sequence[Step]) -> ReturnSummary | None:
+        if self._gamma is None:
+            return None
+        returns = np.array([step.rewards for step in steps])
+        discounts = self._gamma * ~np.array([step.ended for step in steps])
+        for row, discount in zip(returns, discounts, strict=True):
+            row += self._returns
+            self._returns = row * discount
+        return ReturnSummary.of(returns[np.array([step.stepped for step in steps])])
+
+    def _refuse_endless(self, steps: Iterable[Step]) -> Iterator[Step]:
+        cure = "Give the environment a time limit with env_kwargs={'max_episode_steps': N}, or use PPO."
+        step_bytes = self.collector.size * self.policy.layout.row_bytes()
+        seen = 0
+        for count, step in enumerate(steps, 1):
+            yield step
+            if len(self.collector.finished) > seen:
+                for episode in self.collector.finished[seen:]:
+                    if episode.cut:
+                        raise EnvError(
+                            f"An episode has not ended after {episode.length:,} steps, and "
+                            f"REINFORCE learns from whole episodes. {cure}"
+                        )
+                seen = len(self.collector.finished)
+            if count % 256 == 0:
+                require_memory(4 * count * step_bytes, f"Learning from {count:,} steps", cure)
+
+
+def blank_transitions(policy: Policy, rows: int) -> Transitions[torch.Tensor]:
+    """Rows of the shapes and types that a stream gives, to allocate or compile against."""
+    inputs = policy.layout.blank_inputs(rows)
+    actions = Actor(policy, rows)(inputs, 0.0)[0]
+    flags = np.ones(rows, bool)
+    blank = Transitions(inputs, actions, np.zeros(rows, np.float32), inputs, flags, flags)
+    return map_columns(torch.tensor, blank)
+
+
+def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
+    """The real steps as rows, environment by environment."""
+    arrays = [np.array(column).swapaxes(0, 1) for column in zip(*map(columns, steps), strict=True)]
+    joined = with_columns(steps[0], arrays)
+    stepped, ends = joined.stepped, joined.ended
+    ends[:, -1] = True
+    rewards = joined.rewards.astype(np.float32)
+    grid = Transitions(
+        joined.observations,
+        joined.actions,
+        rewards,
+        joined.next_observations,
+        joined.terminated,
+        ends,
+    )
+    return map_columns(lambda array: array[stepped], grid)

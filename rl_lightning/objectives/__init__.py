@@ -1,0 +1,1 @@
+"""Returns, advantages and losses: tensors in, tensors out."""

@@ -1,0 +1,219 @@
+"""What a network's outputs mean in each kind of action space.
+
+Sampling is a plain function of the outputs and of noise drawn beforehand, and zero noise gives
+the greedy action. That keeps randomness out of compiled graphs and inside the run's own streams.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from rl_lightning.envs.spaces import choice_counts
+
+FORBIDDEN = -1e30
+"""The score of a masked action. It is finite, so that 0 x log(0) in the entropy stays 0."""
+
+_UNBOUNDED = 1e9  # Environments write float32's largest number and the like to mean "no bound".
+
+
+class Categorical(NamedTuple):
+    log_probs: Tensor
+    """`[rows, choices]`, or `[rows, components, choices]` for independent components."""
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return _sum_per_row(select(self.log_probs, actions))
+
+    def entropy(self) -> Tensor:
+        return -_sum_per_row(self.log_probs.exp() * self.log_probs)
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    """`[rows, dimensions]`"""
+    log_std: Tensor
+    """`[dimensions]`"""
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        distances = (actions - self.mean) * (-self.log_std).exp()
+        return (-0.5 * distances**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (
+            (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(self.mean.shape[0])
+        )
+
+
+Distribution = Categorical | Gaussian
+
+
+def select(scores: Tensor, actions: Tensor) -> Tensor:
+    """Each action's entry in the last axis of `scores`."""
+    return scores.gather(-1, actions[..., None])[..., 0]
+
+
+def forbid(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else torch.where(mask, scores, FORBIDDEN)
+
+
+class ActionHead(nn.Module, ABC):
+    size: int
+    """How many outputs the network needs."""
+    noise_shape: tuple[int, ...]
+
+    @abstractmethod
+    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
+        """Actions as the distribution counts them."""
+
+    @abstractmethod
+    def to_env(self, actions: Tensor) -> Tensor:
+        """The same actions as the environment takes them."""
+
+    @abstractmethod
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution: ...
+
+
+class DiscreteHead(ActionHead):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.counts = choice_counts(space)
+        self.size = sum(self.counts)
+        self.noise_shape = (self.size,)
+        self._start: Any = int(space.start) if isinstance(space, spaces.Discrete) else 0
+
+    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
+        """The largest of logits plus Gumbel noise is a sample from their softmax."""
+        return source.gumbel(size=(rows, *self.noise_shape))
+
+    def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
+        return self._allowed(self._logits(outputs) + noise, mask).argmax(-1)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return actions + self._start if self._start else actions
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
+        return Categorical(self._allowed(self._logits(outputs).float(), mask).log_softmax(-1))
+
+    def probabilities(self, distribution: Categorical) -> Tensor:
+        return distribution.log_probs.exp()
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def _allowed(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        return forbid(scores, mask)
+
+
+class MultiDiscreteHead(DiscreteHead):
+    """One categorical for each component, padded to the longest with forbidden choices."""
+
+    places: Tensor
+    exists: Tensor
+    starts: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        counts = torch.tensor(self.counts)[:, None]
+        choices = torch.arange(max(self.counts))
+        places = (counts.cumsum(0) - counts + choices).clamp(max=self.size - 1)
+        starts = np.broadcast_to(getattr(space, "start", 0), space.shape).astype(np.int64)
+        self.register_buffer("places", places, persistent=False)
+        self.register_buffer("exists", choices < counts, persistent=False)
+        self.register_buffer("starts", torch.tensor(starts), persistent=False)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return actions.reshape(-1, *self.starts.shape) + self.starts
+
+    def probabilities(self, distribution: Categorical) -> Tensor:
+        """The components' probabilities, one after another, as in a mask."""
+        return distribution.log_probs.exp()[:, self.exists]
+
+    def _allowed(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        padded = forbid(scores, mask).index_select(1, self.places.flatten())
+        return forbid(padded.unflatten(1, self.places.shape), self.exists)
+
+
+class MultiBinaryHead(MultiDiscreteHead):
+    """A Bernoulli for each bit: a choice of two, whose first logit is fixed at 0."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        self.size = len(self.counts)
+
+    def probabilities(self, distribution: Categorical) -> Tensor:
+        """The probability that each bit is 1."""
+        return distribution.log_probs[..., 1].exp().reshape(-1, *self.starts.shape)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return torch.stack([torch.zeros_like(outputs), outputs], dim=2).flatten(1)
+
+
+class BoxHead(ActionHead):
+    """A Gaussian whose range of -1 to 1 covers the box. Only the environment's copy is clipped."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    reach: Tensor
+
+    def __init__(self, space: spaces.Box, log_std_init: float) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)
+        self.noise_shape = (self.size,)
+        self.log_std = nn.Parameter(torch.full((self.size,), log_std_init))
+        self._shape = space.shape
+        self._whole_numbers = not np.issubdtype(space.dtype, np.floating)
+
+        low, high = (
+            torch.tensor(end.astype(np.float64)).flatten() for end in (space.low, space.high)
+        )
+        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        buffers = {
+            "low": _to_float32(low, towards=high),
+            "high": _to_float32(high, towards=low),
+            "centre": torch.where(
+                bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)
+            ),
+            "reach": torch.where(bounded, (high - low) / 2, 1.0),
+        }
+        for name, values in buffers.items():
+            self.register_buffer(name, values.float(), persistent=False)
+
+    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
+        return source.standard_normal((rows, self.size))
+
+    def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
+        return outputs + self.log_std.exp() * noise
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        actions = torch.addcmul(self.centre, self.reach, actions).clamp(self.low, self.high)
+        return (actions.round() if self._whole_numbers else actions).reshape(-1, *self._shape)
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> Gaussian:
+        return Gaussian(outputs.float(), self.log_std)
+
+
+def action_head(space: Space[Any], log_std_init: float) -> ActionHead:
+    if isinstance(space, spaces.Box):
+        return BoxHead(space, log_std_init)
+    if isinstance(space, spaces.Discrete):
+        return DiscreteHead(space)
+    return (MultiBinaryHead if isinstance(space, spaces.MultiBinary) else MultiDiscreteHead)(space)
+
+
+def _sum_per_row(values: Tensor) -> Tensor:
+    return values if values.ndim == 1 else values.flatten(1).sum(1)
+
+
+def _to_float32(bound: Tensor, towards: Tensor) -> Tensor:
+    """Rounds inwards, since the float32 nearest to a bound such as 0.1 lies outside the box."""
+    nearest = bound.float()
+    outside = (nearest - bound).sign() * (towards - bound).sign() < 0
+    return torch.where(outside, nearest.nextafter(towards.float()), nearest)

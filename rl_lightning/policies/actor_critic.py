@@ -1,0 +1,92 @@
+"""The policy of PPO and REINFORCE: a distribution over actions, and perhaps a value function."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.envs.layout import MASK, MEMORY
+from rl_lightning.policies.actions import Categorical, DiscreteHead, Distribution
+from rl_lightning.policies.encoders import Tensors
+from rl_lightning.policies.networks import Memory, init_orthogonal
+from rl_lightning.policies.policy import Choice, Policy, PolicySpec
+
+_ROWS_AT_ONCE = 1024  # Bounds the memory that a CNN's activations take.
+
+
+class ActorCritic(Policy):
+    """Actor and critic are separate networks over a shared encoder and memory."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__(spec)
+        self.memory = None
+        if spec.memory_size:
+            self.memory = Memory(self.encoder.size, spec.memory_size, spec.sequence_length)
+        features = self.encoder.size + spec.memory_size
+        self.actor = self._build_mlp(features, self.head.size)
+        self.critic = self._build_mlp(features, 1) if spec.critic else None
+
+        init_orthogonal(self.encoder.networks)
+        init_orthogonal(self.actor, last_gain=0.01)  # Start out near the uniform policy.
+        if self.critic is not None:
+            init_orthogonal(self.critic, last_gain=1.0)
+
+    def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
+        features, memory = self._features(inputs)
+        actions = self.head.choose(self.actor(features), noise, inputs.get(MASK))
+        return Choice(actions, self.head.to_env(actions), memory)
+
+    def evaluate(
+        self, inputs: Tensors, continues: Tensor | None = None
+    ) -> tuple[Distribution, Tensor]:
+        """The distribution over actions, and values `[rows]` in scaled rewards (0 with no critic).
+
+        `continues` makes a recurrent policy read the rows as sequences: see `Memory`.
+        """
+        features, _ = self._features(inputs, continues)
+        distribution = self.head.distribution(self.actor(features), inputs.get(MASK))
+        if self.critic is None:
+            return distribution, features.new_zeros(features.shape[0], dtype=torch.float32)
+        return distribution, self.critic(features)[:, 0].float()
+
+    def score(self, inputs: Tensors, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action, and each row's value, for any number of rows."""
+        scores = []
+        for start in range(0, len(actions), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            distribution, values = self.evaluate({name: inputs[name][rows] for name in inputs})
+            scores.append((distribution.log_prob(actions[rows]), values))
+        log_probs, values = map(torch.cat, zip(*scores, strict=True))
+        return log_probs, values
+
+    def values_where(self, inputs: Tensors, rows: Tensor) -> Tensor:
+        """The values of the rows that a mask picks."""
+        assert self.critic is not None
+        features, _ = self._features({name: inputs[name][rows] for name in inputs})
+        return self.critic(features)[:, 0].float()
+
+    @torch.no_grad()
+    def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        distribution, _ = self.evaluate(self._inputs(observation, action_mask))
+        if not (isinstance(self.head, DiscreteHead) and isinstance(distribution, Categorical)):
+            raise NotImplementedError(
+                "Continuous actions have no probabilities; act() is the mean."
+            )
+        return self.head.probabilities(distribution)[0].cpu().numpy()
+
+    @torch.no_grad()
+    def value(self, observation: Any, action_mask: Any = None) -> float:
+        if self.critic is None:
+            raise NotImplementedError("REINFORCE learns a value only with baseline=True.")
+        _, values = self.evaluate(self._inputs(observation, action_mask))
+        return float(values * self.reward_scale.unit)
+
+    def _features(
+        self, inputs: Tensors, continues: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder(inputs)
+        if self.memory is None:
+            return features, None
+        memory = self.memory(features, inputs[MEMORY], continues)
+        return torch.cat([features, memory], dim=1), memory

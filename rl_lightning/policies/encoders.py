@@ -1,0 +1,174 @@
+"""From the arrays of an observation to one vector of features, chosen by the space."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from rl_lightning import user_code
+from rl_lightning.envs.layout import Layout, Leaf
+from rl_lightning.envs.spaces import choice_counts
+from rl_lightning.errors import OptionError
+from rl_lightning.policies.networks import cnn, is_large_image
+from rl_lightning.policies.normalizers import ObservationNormalizer
+
+Tensors = Mapping[str, Tensor]
+
+_MAX_ONE_HOT = 4096
+_EMBEDDING_SIZE = 64
+
+
+class Numbers(nn.Module):
+    """Floats, normalised if asked, in the shape that they came in."""
+
+    def __init__(self, leaf: Leaf, frames: int, normalize: bool) -> None:
+        super().__init__()
+        self.shape = ((frames,) if frames > 1 else ()) + (leaf.shape or (1,))
+        normalize &= isinstance(leaf.space, spaces.Box)
+        self.normalizer = ObservationNormalizer(leaf.shape) if normalize else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = values.float()
+        if self.normalizer is not None:
+            values = self.normalizer(values)
+        return values if values.ndim > len(self.shape) else values[..., None]
+
+
+class Image(nn.Module):
+    """Pixels as `[rows, channels, height, width]`, with stacked frames among the channels."""
+
+    def __init__(self, leaf: Leaf, frames: int, normalize: bool) -> None:
+        super().__init__()
+        self.channels_last = _has_channels_last(leaf.shape)
+        height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
+        self.shape = (frames * math.prod(leaf.shape) // (height * width), height, width)
+        is_bytes = leaf.dtype is np.uint8
+        self.brightest = max(1, int(leaf.space.high.max())) if is_bytes else 1  # type: ignore[attr-defined]
+        self.normalizer = ObservationNormalizer(leaf.shape) if normalize and not is_bytes else None
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels / self.brightest if self.normalizer is None else self.normalizer(pixels)
+        if self.channels_last:
+            pixels = pixels.movedim(-1, -3)
+        return pixels.reshape(-1, *self.shape)
+
+
+class Categories(nn.Module):
+    """One-hot codes, side by side; or a learned embedding where those would be too long."""
+
+    offsets: Tensor
+
+    def __init__(self, leaf: Leaf, frames: int) -> None:
+        super().__init__()
+        counts = choice_counts(leaf.space) * frames
+        starts = np.tile(np.ravel(leaf.space.start), frames)  # type: ignore[attr-defined]
+        offsets = np.cumsum([0, *counts[:-1]]) - starts.astype(np.int64)
+        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+        embed = max(counts) > _MAX_ONE_HOT
+        self.embedding = nn.Embedding(sum(counts), _EMBEDDING_SIZE) if embed else None
+        self.shape = (len(counts) * _EMBEDDING_SIZE if embed else sum(counts),)
+
+    def forward(self, values: Tensor) -> Tensor:
+        places = values.reshape(-1, len(self.offsets)) + self.offsets
+        if self.embedding is not None:
+            return self.embedding(places).flatten(1)
+        return torch.zeros(places.shape[0], *self.shape, device=places.device).scatter(1, places, 1)
+
+
+Preparation = Numbers | Image | Categories
+
+
+class Encoder(nn.Module):
+    """Prepares each array, then runs a CNN over each image, or the user's network over them all."""
+
+    def __init__(self, layout: Layout, normalize: bool, custom: user_code.Part | None) -> None:
+        super().__init__()
+        self._layout = layout
+        prepared = [_preparation(leaf, layout.frames, normalize) for leaf in layout.leaves]
+        self.preparations = nn.ModuleList(prepared)
+        self.normalizers = {
+            leaf.name: part.normalizer
+            for leaf, part in zip(layout.leaves, prepared, strict=True)
+            if not isinstance(part, Categories) and part.normalizer is not None
+        }
+        self.custom: nn.Module | None = None
+        self.networks = nn.ModuleList()
+        if custom is None:
+            self.networks.extend(
+                cnn(*part.shape) if isinstance(part, Image) else nn.Flatten() for part in prepared
+            )
+        else:
+            boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in prepared]
+            self.custom = user_code.resolve(custom)(self._nest(boxes, spaces.Dict, spaces.Tuple))
+            if not isinstance(self.custom, nn.Module):
+                raise OptionError(f"encoder must build an nn.Module, not {type(self.custom)}.")
+        self.has_images = any(isinstance(part, Image) for part in prepared)
+        self.is_deep = all(
+            isinstance(part, Image) and is_large_image(*part.shape[1:]) for part in prepared
+        )
+        self.size = self._measure()
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        """The features, `[rows, size]`."""
+        leaves = zip(self._layout.leaves, self.preparations)  # noqa: B905
+        prepared = [prepare(inputs[leaf.name]) for leaf, prepare in leaves]
+        if self.custom is not None:
+            return self.custom(self._nest(prepared, dict, tuple))
+        features = [
+            values if values.ndim == 2 else network(values)
+            for network, values in zip(self.networks, prepared)  # noqa: B905
+        ]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+    def _nest(self, values: list[Any], as_dict: type, as_tuple: type) -> Any:
+        """One value for each leaf, arranged like the observation space."""
+        by_path = {
+            leaf.path: value for leaf, value in zip(self._layout.leaves, values, strict=True)
+        }
+
+        def arrange(space: Space[Any], path: tuple[str | int, ...]) -> Any:
+            if isinstance(space, spaces.Dict):
+                keys = sorted(space.spaces, key=str)
+                return as_dict({key: arrange(space[key], (*path, key)) for key in keys})
+            if isinstance(space, spaces.Tuple):
+                return as_tuple([arrange(part, (*path, index)) for index, part in enumerate(space)])
+            return by_path[path]
+
+        return arrange(self._layout.space, ())
+
+    @torch.no_grad()
+    def _measure(self) -> int:
+        blank = {name: torch.tensor(rows) for name, rows in self._layout.blank_inputs(2).items()}
+        features = self.eval()(blank)
+        self.train()
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            found = getattr(features, "shape", type(features))
+            raise OptionError(f"encoder must return [rows, features]; for 2 rows it gave {found}.")
+        return features.shape[1]
+
+
+def _preparation(leaf: Leaf, frames: int, normalize: bool) -> Preparation:
+    if leaf.dtype is np.int64:
+        return Categories(leaf, frames)
+    return (Image if _is_image(leaf) else Numbers)(leaf, frames, normalize)
+
+
+def _is_image(leaf: Leaf) -> bool:
+    """Any `Box` of three axes; of bytes, also a grey picture or a stack of colour ones."""
+    if not isinstance(leaf.space, spaces.Box):
+        return False
+    if leaf.dtype is np.uint8 and len(leaf.shape) == 2:
+        return min(leaf.shape) >= 8
+    return len(leaf.shape) == 3 or (leaf.dtype is np.uint8 and len(leaf.shape) == 4)
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    """The two equal axes are the sides; failing that, the channels are the shorter end."""
+    if len(shape) == 2:
+        return False
+    first, middle, last = shape[-3:]
+    return first == middle or (middle != last and last <= first)

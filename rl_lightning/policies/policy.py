@@ -1,0 +1,149 @@
+"""The part of an agent that acts. It needs no environment, trainer or optimiser."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rl_lightning import user_code
+from rl_lightning.envs.batch import split_actions
+from rl_lightning.envs.layout import MASK, Arrays, Layout, rows_without_choice, stack_masks
+from rl_lightning.envs.spaces import choice_counts, space_from_data, space_to_data
+from rl_lightning.errors import EnvError
+from rl_lightning.policies.actions import action_head
+from rl_lightning.policies.encoders import Encoder, Tensors
+from rl_lightning.policies.networks import Activation, mlp
+from rl_lightning.policies.normalizers import RewardScale
+
+_SPACES = ("observation_space", "action_space")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicySpec:
+    """All that it takes to build a policy, and so all that a checkpoint keeps beside its weights."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    masked: bool = False
+    frame_stack: int = 1
+    normalize_observations: bool = False
+    encoder: user_code.Part | None = None
+    net_arch: list[int] | None = None
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    # For a Q-network:
+    epsilon: float = 0.0
+    # For an actor and critic:
+    critic: bool = True
+    log_std_init: float = 0.0
+    memory_size: int = 0
+    sequence_length: int = 1
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            name: space_to_data(value) if name in _SPACES else user_code.describe(value)
+            for name, value in vars(self).items()
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        return cls(**{**data, **{name: space_from_data(data[name]) for name in _SPACES}})
+
+
+class Choice(NamedTuple):
+    actions: Tensor
+    """As the losses count them: from 0, or before scaling and clipping."""
+    env_actions: Tensor
+    """As the environment takes them."""
+    memory: Tensor | None = None
+
+
+class Policy(nn.Module, ABC):
+    """Takes raw observations, one at a time, in `act` and the three questions below it.
+
+    `forward` takes batches of inputs, as `Layout` makes them.
+    """
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        mask_groups = choice_counts(spec.action_space) if spec.masked else []
+        self.layout = Layout(
+            spec.observation_space, mask_groups, spec.frame_stack, spec.memory_size
+        )
+        self.encoder = Encoder(self.layout, spec.normalize_observations, spec.encoder)
+        self.head = action_head(spec.action_space, spec.log_std_init)
+        self.reward_scale = RewardScale()
+        self._previous: tuple[Arrays, np.ndarray | None] | None = None
+
+    @abstractmethod
+    def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
+        """An action for each row. Zero noise gives the greedy one."""
+
+    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
+        """Noise with which `forward` samples from the policy."""
+        return self.head.draw_noise(source, rows)
+
+    def reset(self) -> None:
+        """Starts a new episode: forgets stacked frames and recurrent memory."""
+        self._previous = None
+
+    @torch.no_grad()
+    def act(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """An action that `env.step` takes. Sampling draws on NumPy's global generator."""
+        arrays = self._arrays(observation, action_mask)
+        if deterministic:
+            noise = np.zeros((1, *self.head.noise_shape), np.float32)
+        else:
+            noise = self.draw_noise(np.random, 1).astype(np.float32)  # type: ignore[arg-type]
+        choice = self(self._tensors(arrays), torch.from_numpy(noise).to(self.device))
+        self._previous = arrays, None if choice.memory is None else choice.memory.cpu().numpy()
+        return split_actions(choice.env_actions.cpu().numpy(), self.spec.action_space)[0]
+
+    def q_values(self, observation: Any) -> np.ndarray:
+        """The expected discounted return of each action, in the environment's own rewards."""
+        raise NotImplementedError("Only DQN learns Q-values. Ask this policy for probabilities().")
+
+    def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """The probability of each action."""
+        raise NotImplementedError("DQN learns no probabilities. Ask this policy for q_values().")
+
+    @abstractmethod
+    def value(self, observation: Any, action_mask: Any = None) -> float:
+        """The expected discounted return, in the environment's own rewards."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.reward_scale.unit.device
+
+    def _build_mlp(self, inputs: int, outputs: int) -> nn.Sequential:
+        hidden = self.spec.net_arch
+        if hidden is None:
+            hidden = [] if self.encoder.is_deep else [64, 64]
+        return mlp([inputs, *hidden, outputs], self.spec.activation, self.spec.layer_norm)
+
+    def _inputs(self, observation: Any, action_mask: Any = None) -> Tensors:
+        return self._tensors(self._arrays(observation, action_mask))
+
+    def _tensors(self, arrays: Arrays) -> Tensors:
+        device = self.device
+        return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+    def _arrays(self, observation: Any, action_mask: Any) -> Arrays:
+        raw = self.layout.stack([observation], [None])
+        self.layout.check_values(raw)
+        if action_mask is not None:
+            groups = choice_counts(self.spec.action_space)
+            if not groups:
+                raise EnvError("action_mask cannot apply to continuous actions.")
+            raw[MASK] = stack_masks([action_mask], sum(groups))
+            if rows_without_choice(raw[MASK], groups).any():
+                raise EnvError("action_mask forbids every action.")
+        if self._previous is None:
+            return self.layout.first_inputs(raw)
+        previous, memory = self._previous
+        return self.layout.next_inputs(previous, raw, memory)

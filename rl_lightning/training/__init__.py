@@ -1,0 +1,1 @@
+"""What runs around an algorithm: updates, compiling, evaluation, curves, saving, stopping."""

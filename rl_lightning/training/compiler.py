@@ -1,0 +1,135 @@
+"""Builds programs ahead of time, side by side in their own processes, and caches the builds."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.console import say
+from rl_lightning.training import inductor
+from rl_lightning.training.inductor import Program, Runner, Uncompilable
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("RL_LIGHTNING_CACHE") or platformdirs.user_cache_dir("rl-lightning"))
+
+
+def require_compiler() -> None:
+    """Asked even when the cache would serve, so that the cache never changes a result."""
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", usual)
+    if shutil.which(compiler) is None:
+        raise Uncompilable(f"there is no C++ compiler ({compiler})")
+
+
+def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Uncompilable]:
+    """For each program, its runner, or the reason that it has none."""
+    results: dict[str, Runner | Uncompilable] = {}
+    with contextlib.ExitStack() as cleanup:
+        builds = {}
+        for name, program in programs.items():
+            try:
+                cached = _cache_path(program)
+                with contextlib.suppress(RuntimeError):  # A damaged build is made again.
+                    if cached.is_file():
+                        results[name] = inductor.load(cached)
+                        continue
+                builds[name] = _Build(program, cached, cleanup)
+            except Exception as error:  # Users' code can fail to trace in any way, yet run eagerly.
+                results[name] = _as_reason(error)
+        if builds:
+            say("Compiling for this network and processor. Later runs reuse the build.")
+        for name, build in builds.items():
+            results[name] = build.finish()
+    return results
+
+
+def call_with_state(
+    module: nn.Module, state: Mapping[str, Tensor], function: Callable[[], Any]
+) -> Any:
+    """Runs `function` while `state` stands in for the module's parameters and buffers."""
+    renamed = {f"module.{name}": tensor for name, tensor in state.items()}
+    return torch.func.functional_call(_Caller(module), renamed, (function,))
+
+
+def named_state(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def program_over(
+    module: nn.Module, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> Program:
+    """`function` as a program that takes the module's state first, and then `inputs`."""
+    state = named_state(module)
+
+    def run(*tensors: Tensor) -> Any:
+        own = dict(zip(state, tensors, strict=False))
+        return call_with_state(module, own, lambda: function(*tensors[len(state) :]))
+
+    return Program(run, [*state.values(), *inputs])
+
+
+class _Caller(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class _Build:
+    """One build under way. A process of its own keeps the compiler's memory and noise out of ours."""
+
+    def __init__(self, program: Program, cached: Path, cleanup: contextlib.ExitStack) -> None:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-lightning-")))
+        self._cached = cached
+        self._package = folder / "package.pt2"
+        inductor.export(program, folder / "exported.pt2")
+        self._process = cleanup.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-P", inductor.__file__, folder / "exported.pt2", self._package],
+                env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder)},
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,  # A build that Ctrl-C broke would change the run's path.
+            )
+        )
+        cleanup.callback(self._process.kill)
+
+    def finish(self) -> Runner | Uncompilable:
+        _, errors = self._process.communicate()
+        if self._process.returncode:
+            lines = [line for line in errors.splitlines() if "error" in line.lower()]
+            detail = lines[-1][:200] if lines else f"exit status {self._process.returncode}"
+            return Uncompilable(f"the build failed ({detail})")
+        # Parallel runs may all publish the same build. An unwritable cache only costs time.
+        with contextlib.suppress(OSError):
+            self._cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._cached.parent) as staging:
+                os.replace(shutil.copy(self._package, staging), self._cached)
+        return inductor.load(self._package)
+
+
+def _cache_path(program: Program) -> Path:
+    machine = (torch.__version__, sys.platform, sorted(torch.cpu.get_capabilities().items()))
+    key = repr((inductor.fingerprint(program), inductor.BUILD_SETTINGS, machine))
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
+
+
+def _as_reason(error: Exception) -> Uncompilable:
+    if isinstance(error, Uncompilable):
+        return error
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return Uncompilable(f"it cannot be traced ({type(error).__name__}: {first_line})")

@@ -1,0 +1,136 @@
+"""Chooses between the eager and the compiled path, and keeps the figures that updates report."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+
+from rl_lightning.console import say
+from rl_lightning.experience.stream import ExperienceStream, blank_transitions
+from rl_lightning.training import compiler
+from rl_lightning.training.compiled_update import CompiledUpdate
+from rl_lightning.training.inductor import Program, Uncompilable
+from rl_lightning.training.update import VETO, EagerUpdate
+
+_STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+# Rough costs in seconds. They are constants, not measurements, so that a seed gives one result.
+_BUILD = 8.0
+_SAVED_PER_UPDATE = 1e-3
+_SAVED_PER_ACTION = 4e-5
+
+_EXAMPLE_ROWS = 251  # For a build that takes any number of rows.
+
+_SMALL_UPDATE = 3e7
+"""Up to this many rows times weights, an update is mostly overhead, and one thread is quickest."""
+
+
+class Workload(NamedTuple):
+    """The work that a run's settings plan."""
+
+    updates: float
+    actor_calls: float
+    rows: int
+    """In one update; a typical figure if `rows_vary`."""
+    rows_vary: bool = False
+
+
+def is_small(policy: Any, workload: Workload) -> bool:
+    weights = sum(weight.numel() for weight in policy.parameters())
+    return not policy.encoder.is_deep and weights * workload.rows <= _SMALL_UPDATE
+
+
+class Engine:
+    def __init__(self, module: Any, stream: ExperienceStream, max_grad_norm: float | None) -> None:
+        self._module = module
+        self._stream = stream
+        self._eager = EagerUpdate(module, stream.ranks, max_grad_norm)
+        self._compiled: CompiledUpdate | None = None
+        self._names: list[str] = []
+        self._reports: list[Tensor] = []
+
+    @property
+    def compiled_parts(self) -> list[str]:
+        parts = {"acting": self._stream.actor.compiled, "updates": self._compiled}
+        return [name for name, compiled in parts.items() if compiled is not None]
+
+    def compile(self, setting: Literal["auto"] | bool, workload: Workload) -> None:
+        """Compiles what can be, if `setting` asks for it or the workload repays the build."""
+        module, actor = self._module, self._stream.actor
+        if setting is False or (setting == "auto" and not self._repays(workload)):
+            return
+        try:
+            if module.device.type != "cpu":
+                raise Uncompilable("only the CPU has a compiled path")
+            compiler.require_compiler()
+        except Uncompilable as reason:
+            say(f"Training eagerly, because {reason}.")
+            return
+
+        programs: dict[str, Program] = {}
+        try:
+            self._check_trainer()
+            optimizer = module.trainer.optimizers[0]
+            rows = _EXAMPLE_ROWS if workload.rows_vary else workload.rows
+            example = module.to_batch(blank_transitions(actor.policy, rows))
+            update = CompiledUpdate(module, optimizer, example, any_rows=workload.rows_vary)
+            programs["Updating"] = update.program
+        except Uncompilable as reason:
+            say(f"Updating eagerly, because {reason}.")
+        programs["Acting"] = compiler.program_over(actor.policy, actor.choose, actor.inputs)
+
+        for name, result in compiler.compile_programs(programs).items():
+            if isinstance(result, Uncompilable):
+                say(f"{name} eagerly, because {result}.")
+            elif name == "Acting":
+                actor.compiled = functools.partial(result, programs[name].inputs)
+            else:
+                update.runner, self._compiled = result, update
+
+    def update(self, batch: Any) -> bool:
+        """One gradient step. False if the loss vetoed it."""
+        if self._compiled is not None and (name := self._compiled.changed_number()):
+            say(f"Updating eagerly from here on, because the loss reads `{name}`, which changed.")
+            self._compiled, self._stream.progress.loss_is_variable = None, True
+        step = self._compiled if self._compiled and self._compiled.serves(batch) else self._eager
+        report = step(batch)
+        self._names = step.names
+        self._reports.append(report)
+        return not (step.names[-1] == VETO and report.tolist()[-1] > 0)
+
+    def take_reports(self) -> tuple[dict[str, float], int]:
+        """The mean of each figure since the last call, and the number of updates behind it."""
+        reports, self._reports = self._reports, []
+        if not reports:
+            return {}, 0
+        means = torch.stack(reports).cpu().double().mean(0).tolist()
+        figures = {
+            name: mean for name, mean in zip(self._names, means, strict=True) if name != VETO
+        }
+        return figures, len(reports)
+
+    def _repays(self, workload: Workload) -> bool:
+        updates = workload.updates if self._stream.ranks.count == 1 else 0
+        saved = updates * _SAVED_PER_UPDATE + workload.actor_calls * _SAVED_PER_ACTION
+        on_cpu = self._module.device.type == "cpu"
+        return on_cpu and not self._stream.policy.encoder.is_deep and saved > _BUILD
+
+    def _check_trainer(self) -> None:
+        trainer = self._module.trainer
+        if self._stream.progress.loss_is_variable:
+            raise Uncompilable("the loss reads a number that changes")
+        if trainer.world_size > 1:
+            raise Uncompilable("the ranks must share their gradients")
+        if trainer.precision != "32-true":
+            raise Uncompilable(f"only precision 32 compiles, not {trainer.precision}")
+        listeners = [
+            (self._module, LightningModule),
+            *((each, Callback) for each in trainer.callbacks),
+        ]
+        for listener, base in listeners:
+            for hook in _STEP_HOOKS:
+                if is_overridden(hook, listener, base):
+                    raise Uncompilable(f"{type(listener).__name__}.{hook} must see every step")

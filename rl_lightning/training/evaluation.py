@@ -1,0 +1,127 @@
+"""Scoring a policy on environments of its own, without a trace on the training."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import IterableDataset
+
+from rl_lightning import seeding
+from rl_lightning.console import say
+from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.collector import Collector, Episode
+from rl_lightning.policies.policy import Policy
+from rl_lightning.ranks import Ranks
+
+
+class Evaluator:
+    def __init__(
+        self,
+        policy: Policy,
+        open_envs: Callable[[int], EnvBatch],
+        ranks: Ranks,
+        *,
+        n_episodes: int,
+        n_envs: int,
+        greedy: bool,
+        step_limit: float,
+    ) -> None:
+        self._policy = policy
+        self._open_envs = open_envs
+        self._ranks = ranks
+        self._share = len(range(ranks.index, n_episodes, ranks.count))
+        self._n_envs = min(n_envs, self._share)
+        self._greedy = greedy
+        self._step_limit = step_limit
+        self._envs: EnvBatch | None = None
+        self._has_reported_cut = False
+
+    def play(self, source: np.random.Generator) -> list[Episode]:
+        """The episodes of all ranks."""
+        # Environments may draw on the global generators, which training also depends on.
+        with isolate_rng(include_cuda=False):
+            own = self._play_share(source) if self._share else []
+        episodes = [episode for share in self._ranks.gather(own) for episode in share]
+        if not self._has_reported_cut and any(episode.cut for episode in episodes):
+            self._has_reported_cut = True
+            say(
+                f"An evaluation episode had not ended after {self._step_limit:,} steps, the limit "
+                "set by max_eval_episode_steps. Such episodes are scored as they stand."
+            )
+        return episodes
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None
+
+    def _play_share(self, source: np.random.Generator) -> list[Episode]:
+        seeding.seed_host_globals(source)
+        if self._envs is None:
+            with isolate_rng(include_cuda=False):
+                self._envs = self._open_envs(self._n_envs)
+        policy, rows = self._policy, self._envs.size
+        actor = Actor(policy, rows)
+        collector = Collector(policy.layout, rows, source, "evaluation")
+        collector.attach(self._envs)
+        steps = collector.play_episodes(
+            self._share,
+            lambda inputs, _: actor(
+                inputs, 0.0 if self._greedy else policy.draw_noise(source, rows)
+            ),
+            self._step_limit,
+        )
+        for _ in steps:
+            pass
+        return collector.finished
+
+
+class EvaluationDataset(IterableDataset[list[Episode]]):
+    """One batch: all the episodes of one evaluation."""
+
+    def __init__(self, play: Callable[[], list[Episode]]) -> None:
+        self._play = play
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        yield self._play()
+
+    def __len__(self) -> int:
+        return 1
+
+
+class Score(NamedTuple):
+    mean: float
+    deviation: float
+    """Of one episode's return, with Bessel's correction."""
+    margin: float
+    """Half the width of a 95% confidence interval for the mean. NaN for one episode."""
+    episodes: int
+
+    @classmethod
+    def of(cls, returns: Sequence[float]) -> Self:
+        count = len(returns)
+        if count == 1:
+            return cls(returns[0], math.nan, math.nan, 1)
+        deviation = float(np.std(returns, ddof=1))
+        margin = _student_t_95(count - 1) * deviation / math.sqrt(count)
+        return cls(float(np.mean(returns)), deviation, margin, count)
+
+    def __str__(self) -> str:
+        if self.episodes == 1:
+            return f"Return of one episode: {self.mean:.2f}"
+        return (
+            f"Return over {self.episodes} episodes: mean {self.mean:.2f}, standard deviation "
+            f"{self.deviation:.2f}, 95% confidence interval {self.mean - self.margin:.2f} to "
+            f"{self.mean + self.margin:.2f}"
+        )
+
+
+def _student_t_95(degrees: int) -> float:
+    """With t = √ν tan θ, Student's density is proportional to cos(θ)^(ν-1) on a finite range."""
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)
+    angle = np.interp(0.95, density.cumsum() / density.sum(), angles[1:])
+    return math.sqrt(degrees) * math.tan(angle)

@@ -1,0 +1,76 @@
+"""One progress bar, over environment steps."""
+
+import statistics
+import sys
+import time
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from rl_lightning.training.pacing import Pacing
+
+_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
+
+
+class StepProgressBar(ProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self._pacing: Pacing
+        self._enabled = True
+        self._bar: tqdm[Any] | None = None
+        self._next_draw = 0.0
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, sep: str = " ", end: str = "\n", **_: Any) -> None:
+        tqdm.write(sep.join(map(str, args)), end=end)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._enabled and self._bar is None:
+            self._pacing = pl_module.session.pacing
+            self._bar = tqdm(
+                initial=self._pacing.progress.timesteps,
+                total=self._pacing.total_timesteps,
+                unit_scale=True,
+                bar_format=_FORMAT,
+                dynamic_ncols=True,
+            )
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if time.monotonic() >= self._next_draw:
+            self._draw()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._draw()
+        self._close()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._close()
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            return
+        pacing, progress = self._pacing, self._pacing.progress
+        total = pacing.total_timesteps
+        if pacing.total_episodes and progress.episodes:
+            total = min(total, progress.timesteps * pacing.total_episodes // progress.episodes)
+        facts = [f"{progress.episodes:,} episodes"]
+        if progress.recent_scores:
+            facts.append(f"return {statistics.fmean(progress.recent_scores):.1f}")
+        if progress.best_evaluation is not None:
+            facts.append(f"best eval {progress.best_evaluation:.1f}")
+        self._bar.n, self._bar.total = progress.timesteps, max(total, progress.timesteps)
+        self._bar.set_postfix_str(", ".join(facts))
+        # In a log file every redraw stays.
+        self._next_draw = time.monotonic() + (0.1 if sys.stderr.isatty() else 5.0)
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

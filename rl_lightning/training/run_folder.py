@@ -1,0 +1,144 @@
+"""A run's folder: claimed by one process, and wound back to the checkpoint on resume."""
+
+import contextlib
+import csv
+import itertools
+import re
+import shutil
+import struct
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import yaml
+from lightning import Trainer
+from lightning.pytorch.loggers import CSVLogger
+from tensorboard.compat.proto.event_pb2 import Event
+
+from rl_lightning.checkpoints.file import atomic_write
+from rl_lightning.console import say
+from rl_lightning.errors import CheckpointError, OptionError
+from rl_lightning.training import lightning_internals
+from rl_lightning.training.lightning_internals import FolderLogger
+
+LAST = Path("checkpoints/last.ckpt")
+BEST = Path("checkpoints/best.ckpt")
+
+
+class RunFolder:
+    def __init__(self, path: Path, *, is_new: bool) -> None:
+        """Raises `filelock.Timeout` if another process has the folder."""
+        self.path = path
+        self.is_new = is_new
+        # The system drops the lock when its process ends, even by `kill -9`.
+        self._lock = filelock.FileLock(path / ".lock", timeout=0, thread_local=False)
+        self._lock.acquire()
+
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        try:
+            return cls(path, is_new=False)
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"Another process is writing the run {path}. Stop it first, or resume from a copy "
+                "of the checkpoint."
+            ) from None
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write to the run {path}: {error.strerror}. Resume from a copy of the "
+                "checkpoint."
+            ) from None
+
+    @classmethod
+    def create(cls, trainer: Trainer) -> Self:
+        """The folder that the logger asks for, if no run has it; or else the next `version_N`."""
+        loggers = _folder_loggers(trainer)
+        root = loggers[0].root_dir if loggers else f"{trainer.default_root_dir}/lightning_logs"
+        if "://" in root:
+            raise OptionError(f"Runs cannot be saved atomically to {root}. Use a mounted folder.")
+        try:
+            if loggers and lightning_internals.has_fixed_version(loggers[0]):
+                wanted = Path(loggers[0].log_dir)
+                if not any(wanted.glob("checkpoints/*")):
+                    with contextlib.suppress(filelock.Timeout):
+                        return cls(wanted, is_new=not wanted.exists())
+                say(f"{wanted} holds another run, so this one gets a new folder.")
+            return cls(_make_next_version(Path(root).expanduser()), is_new=True)
+        except OSError as error:
+            raise OptionError(
+                f"Cannot make a run folder in {root}: {error.strerror}. Set default_root_dir."
+            ) from None
+
+    def direct_loggers(self, trainer: Trainer, resumed_at: int | None) -> None:
+        """Points the loggers here. On resume, drops the points that will be logged again."""
+        loggers = _folder_loggers(trainer)
+        roots = [logger.root_dir for logger in loggers]
+        for logger, root in zip(loggers, roots, strict=True):
+            if root == roots[0]:
+                lightning_internals.point_logger_at(logger, self.path)
+                if isinstance(logger, CSVLogger) and not self.is_new:
+                    _carry_over_rows(logger, resumed_at)
+        if resumed_at is not None:
+            for events in self.path.glob("events.out.tfevents.*"):
+                _drop_events_after(events, resumed_at)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        with atomic_write(self.path / "config.yaml") as file:
+            yaml.safe_dump(
+                dict(config), file, encoding="utf-8", sort_keys=False, allow_unicode=True
+            )
+
+    def discard_if_unused(self, trainer: Trainer) -> None:
+        if self.is_new and not any(self.path.rglob("*.ckpt")):
+            for logger in _folder_loggers(trainer):
+                lightning_internals.close_logger(logger)
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def folder_of(checkpoint: Path) -> Path | None:
+    """The run of which this is the latest checkpoint. Any other starts a new folder."""
+    checkpoint = checkpoint.absolute()
+    is_last = checkpoint.parts[-2:] == LAST.parts and checkpoint.is_file()
+    return checkpoint.parent.parent.resolve() if is_last else None
+
+
+def _folder_loggers(trainer: Trainer) -> list[FolderLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
+
+
+def _make_next_version(root: Path) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    taken = [re.fullmatch(r"version_(\d+)", entry.name) for entry in root.iterdir()]
+    for number in itertools.count(max((int(match[1]) for match in taken if match), default=-1) + 1):
+        with contextlib.suppress(FileExistsError):  # Another run got there first.
+            (root / f"version_{number}").mkdir()
+            break
+    return root.absolute() / f"version_{number}"
+
+
+def _drop_events_after(path: Path, step: int) -> None:
+    """Each record is an 8-byte length, a 4-byte checksum, the event, and another checksum."""
+    with path.open("r+b") as file:
+        kept = 0
+        while len(header := file.read(12)) == 12:
+            (length,) = struct.unpack_from("<Q", header)
+            record = file.read(length + 4) if length else b""
+            if len(record) < length + 4 or Event.FromString(record[:-4]).step > step:
+                break
+            kept = file.tell()
+        file.truncate(kept)
+
+
+def _carry_over_rows(logger: CSVLogger, step: int | None) -> None:
+    """A CSVLogger deletes the file that it finds, so hands it the rows to write again."""
+    path = Path(logger.log_dir, "metrics.csv")
+    rows: list[Any] = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    with warnings.catch_warnings(action="ignore"):
+        writer = logger.experiment
+    writer.metrics += [row for row in rows if row["step"] and int(row["step"]) <= (step or 0)]
+    writer.save()

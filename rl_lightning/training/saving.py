@@ -1,0 +1,120 @@
+"""Writes `last.ckpt` and `best.ckpt`, and makes every save of the Trainer atomic."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+
+from rl_lightning.checkpoints import file
+from rl_lightning.errors import OptionError
+from rl_lightning.ranks import Ranks
+from rl_lightning.training.pacing import Pacing
+from rl_lightning.training.run_folder import BEST, LAST
+
+ATTACHMENTS = "attachments"
+"""The key under which a module hands its large arrays to `AtomicCheckpointIO`."""
+
+MIN_SECONDS_BETWEEN_SAVES = 2.0
+SAVING_SHARE = 0.025
+"""Saves are spaced so that they take about this share of a run, however large they grow."""
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: file.PathLike, storage_options: Any = None
+    ) -> None:
+        attachments = checkpoint.pop(ATTACHMENTS, ())
+        file.write_checkpoint(checkpoint, path, attachments)
+
+    def load_checkpoint(self, path: file.PathLike, *_: Any, **__: Any) -> dict[str, Any]:
+        return file.read_checkpoint(path)
+
+
+def install_checkpoint_io(trainer: Trainer) -> None:
+    found = type(trainer.strategy.checkpoint_io)
+    if found not in (TorchCheckpointIO, AtomicCheckpointIO):
+        raise OptionError(f"Remove the plugin {found.__name__}: it cannot stream a replay buffer.")
+    trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+class RunCheckpoints(ModelCheckpoint):
+    """A `ModelCheckpoint` by type, so that `ckpt_path="best"` and `"last"` find its files."""
+
+    def __init__(self, pacing: Pacing) -> None:
+        super().__init__(save_top_k=0)
+        self._pacing = pacing
+        self._score_on_disk = -math.inf
+        self._next_save = 0.0
+        self._carried_best: torch.Tensor | None = None
+        self._ranks: Ranks
+        self._folder: Path
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage == TrainerFn.FITTING:
+            self._folder = pl_module.run_folder
+            self.dirpath = str((self._folder / LAST).parent)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._ranks = pl_module.ranks
+        best = self._folder / BEST
+        if trainer.is_global_zero and self._carried_best is not None and not best.exists():
+            with file.atomic_write(best) as target:
+                target.write(self._carried_best.numpy().data)
+        if trainer.is_global_zero and best.exists():
+            # After a crash, the file can be ahead of the checkpoint that the run resumes from.
+            saved = file.read_checkpoint(best)
+            self._note_best(saved[file.SECTION]["progress"]["last_evaluation"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._next_save = time.monotonic() + MIN_SECONDS_BETWEEN_SAVES
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not self._pacing.evaluation_due():  # A checkpoint comes after its step's evaluation.
+            self._save_if_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        score = self._pacing.progress.last_evaluation
+        assert score is not None
+        if self._ranks.gather(score >= self._score_on_disk)[0]:
+            trainer.save_checkpoint(self._folder / BEST, weights_only=True)
+            self._note_best(score)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_if_due(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_last(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`last.ckpt` carries `best.ckpt`, so that it alone is enough to go on anywhere."""
+        if not Path(self.best_model_path).is_file():
+            return {}
+        return {"best": torch.from_numpy(np.fromfile(self.best_model_path, np.uint8))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._carried_best = state_dict["best"]
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        if not trainer.should_stop and self._ranks.gather(time.monotonic() >= self._next_save)[0]:
+            self._save_last(trainer)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        began = time.monotonic()
+        self.last_model_path = str(self._folder / LAST)
+        trainer.save_checkpoint(self.last_model_path, weights_only=False)
+        cost = time.monotonic() - began
+        self._next_save = began + max(MIN_SECONDS_BETWEEN_SAVES, cost / SAVING_SHARE)
+
+    def _note_best(self, score: float) -> None:
+        self._score_on_disk = score
+        self.best_model_score = torch.tensor(score)
+        self.best_model_path = str(self._folder / BEST)

@@ -1,0 +1,123 @@
+"""One call of a Trainer on a module: its ranks, its threads and its evaluations."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+
+from rl_lightning import seeding
+from rl_lightning.checkpoints.file import read_checkpoint
+from rl_lightning.console import say
+from rl_lightning.errors import OptionError
+from rl_lightning.experience.collector import Episode
+from rl_lightning.ranks import Ranks
+from rl_lightning.training import lightning_internals, resume
+from rl_lightning.training.curves import episode_figures
+from rl_lightning.training.engine import is_small
+from rl_lightning.training.evaluation import Evaluator, Score
+from rl_lightning.training.progress_bar import StepProgressBar
+from rl_lightning.training.saving import install_checkpoint_io
+
+if TYPE_CHECKING:
+    from rl_lightning.algorithms.base import RLModule
+
+DEFAULT_EVAL_STEP_LIMIT = 10_000
+NO_SPARE_ENVS = "the vector environment cannot be copied, and no eval_env was given"
+
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+
+
+class Session(Callback):
+    """All that `test` and `validate` need. `Fit` adds training."""
+
+    def __init__(self, module: "RLModule") -> None:
+        self.module = module
+        self.trainer = module.trainer
+        self.state = module.run_state
+        self.cleanup = contextlib.ExitStack()
+        self._evaluator: Evaluator | None = None
+
+    def prepare(self) -> None:
+        """Runs before the Trainer has written or loaded anything."""
+        trainer = self.trainer
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, Session)]
+        trainer.callbacks = [self, *others]
+        for index, callback in enumerate(trainer.callbacks):
+            if type(callback) in (RichProgressBar, TQDMProgressBar):  # They would count batches.
+                trainer.callbacks[index] = StepProgressBar()
+        self.cleanup.callback(setattr, self.module, "session", None)
+        self.cleanup.enter_context(lightning_internals.without_own_deprecations())
+
+        install_checkpoint_io(trainer)
+        if trainer.precision not in _PRECISIONS:
+            raise OptionError(
+                f"precision must be 32, bf16-mixed or 16-mixed, not {trainer.precision}."
+            )
+        if is_small(self.module.policy, self.module.workload()):
+            self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        self.checkpoint_path = lightning_internals.checkpoint_to_load()
+        if self.checkpoint_path is not None:
+            self.check_checkpoint(self.checkpoint_path)
+
+    def check_checkpoint(self, path: Path) -> None:
+        resume.check_same_network(self.module, read_checkpoint(path), path)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.state.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.state.seed = self.state.ranks.gather(self.state.seed)[0]
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        lightning_internals.set_step_counters(trainer, self.state.progress)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.cleanup.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if not isinstance(exception, SystemExit):
+            lightning_internals.kill_launched_ranks(trainer)
+        self.cleanup.close()
+
+    def play(self, purpose: seeding.Purpose) -> list[Episode]:
+        """Every evaluation has new episodes, which depend only on the seed and the step."""
+        if self._evaluator is None:
+            self._evaluator = self._build_evaluator()
+            self.cleanup.callback(self._evaluator.close)
+        state = self.state
+        source = seeding.stream(state.seed, purpose, state.ranks.index, state.progress.timesteps)
+        return self._evaluator.play(source)
+
+    def report_validation(self, episodes: list[Episode]) -> None:
+        self._log_episodes("eval", episodes)
+
+    def report_test(self, episodes: list[Episode]) -> None:
+        score = Score.of([episode.score for episode in episodes])
+        spread = {"episode_return_std": score.deviation, "episode_return_ci95": score.margin}
+        self._log_episodes("test", episodes, **spread)
+        say(str(score))
+
+    def _log_episodes(self, prefix: str, episodes: list[Episode], **more: float) -> None:
+        figures = {tag: mean for tag, (mean, _) in episode_figures(prefix, episodes).items()}
+        figures |= {f"{prefix}/{name}": value for name, value in more.items()}
+        self.module.log_dict(figures, batch_size=len(episodes), sync_dist=True)
+
+    def _build_evaluator(self) -> Evaluator:
+        options, source = self.module.options, self.module.eval_source
+        if not source.has_spares:
+            raise OptionError(f"There is nothing to evaluate on: {NO_SPARE_ENVS}.")
+        step_limit = math.inf if source.time_limit else DEFAULT_EVAL_STEP_LIMIT
+        return Evaluator(
+            self.module.policy,
+            lambda size: source.open(size, options.n_workers, spare=True),
+            self.state.ranks,
+            n_episodes=options.n_eval_episodes,
+            n_envs=options.n_eval_envs,
+            greedy=options.eval_deterministic,
+            step_limit=options.max_eval_episode_steps or step_limit,
+        )

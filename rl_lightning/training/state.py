@@ -1,0 +1,58 @@
+"""All of a run that is not weights. It outlives a Trainer, and `last.ckpt` holds it."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_lightning import seeding
+from rl_lightning.experience.progress import Progress
+from rl_lightning.experience.replay import ReplayBuffer
+from rl_lightning.experience.stream import ExperienceStream
+from rl_lightning.ranks import Ranks
+from rl_lightning.training.curves import TagMeans
+
+
+def _seed_setting() -> dict[str, Any]:
+    seed = os.environ.get("PL_GLOBAL_SEED")  # Where `seed_everything` leaves its argument.
+    return {} if seed is None else {"seed_everything": int(seed)}
+
+
+@dataclasses.dataclass
+class RunState:
+    seed: int = dataclasses.field(default_factory=seeding.draw_seed)
+    settings: dict[str, Any] = dataclasses.field(default_factory=_seed_setting)
+    """The parts of `config.yaml` beside the module's options."""
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    curves: TagMeans = dataclasses.field(default_factory=TagMeans)
+    ranks: Ranks = dataclasses.field(default_factory=Ranks)
+    stream: ExperienceStream | None = None
+    replay: ReplayBuffer | None = None
+    optimizer: torch.optim.Optimizer | None = None
+    folder: Path | None = None
+    settled_at: int = 0
+    """The collector's step count at the end of the last whole block."""
+
+    @property
+    def is_resumable(self) -> bool:
+        """False in the middle of a block, where steps have been taken but not learned from."""
+        return self.stream is not None and self.stream.collector.total_steps == self.settled_at
+
+    def own_state(self, device: torch.device) -> dict[str, Any]:
+        """What differs from rank to rank."""
+        assert self.stream is not None
+        return {
+            "stream": self.stream.state_dict(),
+            "replay": None if self.replay is None else self.replay.state_dict(),
+            "generators": seeding.global_state(device),
+        }
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        """All but the global generators, which are set once the environments are back."""
+        assert self.stream is not None
+        self.stream.load_state_dict(state["stream"])
+        self.settled_at = self.stream.collector.total_steps
+        if self.replay is not None:
+            self.replay.load_state_dict(state["replay"])

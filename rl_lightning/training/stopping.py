@@ -1,0 +1,55 @@
+"""Stops all ranks at the end of one and the same block, whoever or whatever asks."""
+
+import contextlib
+import os
+import signal
+import threading
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from rl_lightning.training import lightning_internals
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class BlockEnd(Callback):
+    """Runs after the user's callbacks and before all that save.
+
+    Lightning's own handlers would stop in the middle of a block, or talk to the other ranks from
+    inside the handler. These only take note. Lightning puts the earlier ones back after the fit.
+    """
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        """The signal that stopped the run, on any rank."""
+        self._interrupted = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._is_first_rank = trainer.is_global_zero
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                signal.signal(number, self._take_note)
+        if trainer.received_sigterm:
+            self.signal = signal.SIGTERM
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        lightning_internals.flush_logs(trainer)
+        self.on_train_epoch_end(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        for should_stop, number in pl_module.ranks.gather((trainer.should_stop, self.signal)):
+            trainer.should_stop |= should_stop or number is not None
+            if number is not None:
+                self.signal = number
+                trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None
+
+    def _take_note(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+        if self.signal is None and self._is_first_rank:
+            with contextlib.suppress(OSError):  # `print` is not safe inside a handler.
+                os.write(2, b"\nStopping after this block, to save. Ctrl-C again quits at once.\n")
+        self.signal = number

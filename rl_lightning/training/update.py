@@ -1,0 +1,96 @@
+"""One gradient step on a module's `loss`, taken eagerly through Lightning."""
+
+import contextlib
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+
+from rl_lightning.objectives.losses import Loss
+from rl_lightning.ranks import Ranks
+
+VETO = "veto"
+
+
+def report_of(loss: Loss) -> dict[str, Tensor]:
+    """The figures that an update reports."""
+    figures = {"loss": loss.value, **loss.diagnostics}
+    if loss.veto is not None:
+        figures[VETO] = loss.veto
+    return {name: figure.detach().float().reshape(()) for name, figure in figures.items()}
+
+
+class EagerUpdate:
+    """Serves every network, optimiser, precision, device and number of ranks."""
+
+    def __init__(self, module: LightningModule, ranks: Ranks, max_grad_norm: float | None) -> None:
+        self.names: list[str] = []
+        """What the entries of a report are."""
+        self._module: Any = module
+        self._ranks = ranks
+        self._max_grad_norm = max_grad_norm
+        self._optimizer: Any = module.optimizers()
+        self._weights = [
+            weight for group in self._optimizer.param_groups for weight in group["params"]
+        ]
+        self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
+        strategy = module.trainer.strategy
+        self._unsynced = (
+            strategy.block_backward_sync
+            if isinstance(strategy, ParallelStrategy)
+            else contextlib.nullcontext
+        )
+
+    def __call__(self, batch: Any) -> Tensor:
+        with learning_mode(self._module):
+            loss: Loss = self._module.loss(batch)
+        figures = report_of(loss)
+        self.names = list(figures)
+        report = torch.stack(list(figures.values()))
+
+        for weight in self._weights:
+            weight.grad = None
+        with self._unsynced():
+            self._module.manual_backward(loss.value)
+        if self._ranks.count > 1:
+            report = self._average(report)
+        if loss.veto is not None and report[-1] > 0:
+            return report
+        if self._max_grad_norm is not None:
+            # Under 16-mixed, the gradients are unscaled only inside `step`.
+            scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm * scale, foreach=True)
+        self._optimizer.step()
+        return report
+
+    def _average(self, report: Tensor) -> Tensor:
+        """One message carries gradients and report, so one rank's veto stops them all.
+
+        DDP's own buckets are rearranged after the first step, which changes the order of its sums.
+        A resumed run would then differ from an unbroken one.
+        """
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+        message = torch.cat([*(gradient.flatten() for gradient in gradients), report])
+        self._ranks.average(message)
+        *pieces, report = message.split(
+            [*(weight.numel() for weight in self._weights), len(report)]
+        )
+        for weight, piece in zip(self._weights, pieces, strict=True):
+            weight.grad = piece.view_as(weight)
+        return report.clone()
+
+
+@contextlib.contextmanager
+def learning_mode(module: Any) -> Any:
+    """Only a user's encoder can have layers, such as BatchNorm, that learn and act differently."""
+    encoder = module.policy.encoder.custom
+    if encoder is None:
+        yield
+        return
+    encoder.train()
+    try:
+        yield
+    finally:
+        encoder.eval()

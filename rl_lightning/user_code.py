@@ -1,0 +1,87 @@
+"""The user's own classes and functions: from a name in a config to the object, and back."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.errors import OptionError, did_you_mean
+
+Part = str | dict[str, Any] | Callable[..., Any]
+"""A class or function: itself, its `module:name`, or `{class_path: ..., init_args: {...}}`."""
+
+UNSAVED = "<Python object"
+"""How `describe` begins the stand-in for a value that has no name to import it by."""
+
+
+def import_module(name: str) -> ModuleType:
+    """Imports from the installed packages or the working directory."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise OptionError(f"'{name}' is not a module name. Write it as in an import: 'my_env'.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module exists, and one of its own imports failed.
+        raise OptionError(
+            f"No module '{name}' is installed or in the working directory ({os.getcwd()})."
+        ) from None
+
+
+def import_object(reference: str) -> Any:
+    """Imports `module:name` or `module.name`."""
+    module_name, _, path = reference.rpartition(":" if ":" in reference else ".")
+    if not module_name:
+        raise OptionError(f"'{reference}' names no module. Write it as 'my_module:{path}'.")
+    found = import_module(module_name)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise OptionError(f"'{module_name}' has no '{path}'.{did_you_mean(name, dir(found))}")
+        found = getattr(found, name)
+    return found
+
+
+def resolve(part: Part) -> Callable[..., Any]:
+    """The callable that a part names, with its `init_args` bound."""
+    if callable(part):
+        return part
+    if isinstance(part, str):
+        part = {"class_path": part}
+    return functools.partial(import_object(part["class_path"]), **part.get("init_args", {}))
+
+
+def name_of(part: str | Mapping[str, Any]) -> str:
+    """The import path of a part that is written as data."""
+    return part if isinstance(part, str) else str(part.get("class_path"))
+
+
+def describe(value: Any) -> Any:
+    """Plain data in place of `value`, fit for a config or a checkpoint."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {describe(key): describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, functools.partial) and not value.args:
+        return {"class_path": describe(value.func), "init_args": describe(value.keywords)}
+    name = getattr(value, "__qualname__", "")
+    if getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is value:
+        return f"{value.__module__}:{name}"
+    return f"{UNSAVED} {name or type(value).__name__}>"
+
+
+def is_unsaved(described: Any) -> bool:
+    """Whether a described value holds something that only its own Python program can rebuild."""
+    return any(mark in repr(described) for mark in (UNSAVED, "'__main__:"))
