@@ -171,12 +171,18 @@ class DQNModule(RLModule):
         updates = learning * steps / options.train_freq * self._updates_per_round()
         return Workload(updates, steps, options.batch_size)
 
-    def _exploration_noise(self, source: np.random.Generator, steps_into_round: int) -> np.ndarray:
+    def _exploration_noise(self, source: np.random.Generator, steps_of_round: range) -> np.ndarray:
         options, n_envs = self.options, self.n_envs
-        step = self.num_timesteps + steps_into_round * n_envs * self.ranks.count
-        warming_up = step < options.learning_starts
-        epsilon = 1.0 if warming_up else self.epsilon.at(step / options.total_timesteps)
-        return self.policy.draw_noise(source, n_envs, epsilon)
+        first, stride = self.num_timesteps, n_envs * self.ranks.count
+        epsilons = [
+            1.0
+            if step < options.learning_starts
+            else self.epsilon.at(step / options.total_timesteps)
+            for step in (first + taken * stride for taken in steps_of_round)
+        ]
+        return self.policy.draw_noise(
+            source, (len(epsilons), n_envs), np.array(epsilons)[:, None, None]
+        )
 
     def _is_warm(self) -> bool:
         if self.num_timesteps <= self.options.learning_starts:

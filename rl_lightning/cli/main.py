@@ -1,6 +1,7 @@
 """The entry point. It imports nothing heavy until it knows that a command needs it."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -27,8 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, path in shipped_configs().items():
             print(f"{name:32}{path.read_text().partition(chr(10))[0].removeprefix('# ')}")
     else:
+        gc.disable()  # Importing makes no garbage, and looking for some takes a quarter of its time.
         from rl_lightning.cli.trainer_commands import run
 
+        gc.freeze()
+        gc.enable()
         try:
             run(command, flags)
         except RLLightningError as error:

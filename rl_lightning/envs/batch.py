@@ -18,18 +18,23 @@ OLD_API = (
 )
 
 
+class Ending(NamedTuple):
+    terminated: bool
+    """Otherwise it was only truncated."""
+    report: dict[str, float]
+    """The chosen keys of the last `info`."""
+
+
 class Outcome(NamedTuple):
-    """What one step gave, with a row for every environment."""
+    """What one step gave. For a few environments, lists are much cheaper than arrays."""
 
     observations: Arrays
-    """Where an episode ended, its last observation."""
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    stepped: np.ndarray
-    """False where the row is no real step. Its reward is then 0, and it ends no episode."""
-    reports: dict[int, dict[str, float]]
-    """For each environment whose episode ended, the chosen keys of its last `info`."""
+    """A row for every environment. Where an episode ended, its last observation."""
+    rewards: list[float]
+    """One for every environment."""
+    endings: dict[int, Ending]
+    stepped: Sequence[int]
+    """The environments that took a real step."""
 
 
 class EnvBatch(ABC):
@@ -42,8 +47,8 @@ class EnvBatch(ABC):
         """Starts new episodes, and returns a first observation for each of `indices`."""
 
     @abstractmethod
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
-        """Steps the environments that `active` marks."""
+    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+        """Steps the `active` environments. `actions` has a row for every one."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -75,26 +80,24 @@ class LocalEnvs(EnvBatch):
         except BadOutput as fault:
             raise BadOutput(indices[fault.index], fault.problem) from None
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
-        observations, masked = self._observations, bool(self._layout.mask_groups)
+    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+        envs, observations, masked = self._envs, self._observations, bool(self._layout.mask_groups)
+        own_actions = split_actions(actions, self._action_space)
         rewards = [0.0] * self.size
-        terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
-        reports = {}
-        rows = zip(self._envs, split_actions(actions, self._action_space), active.tolist())  # noqa: B905
-        for index, (env, action, is_active) in enumerate(rows):
-            if not is_active:
-                continue
-            result = env.step(action)
+        endings = {}
+        for index in active:
+            result = envs[index].step(own_actions[index])
             if len(result) != 5:
                 raise BadOutput(index, f"{len(result)} values from step(), not 5. {OLD_API}")
-            observations[index], rewards[index], is_terminal, is_cut, info = result
+            observations[index], reward, terminated, truncated, info = result
+            rewards[index] = (
+                float(reward) if isinstance(reward, float) else _as_number(index, reward)
+            )
             if masked:
-                self._masks[index] = read_mask(env, info)
-            if is_terminal or is_cut:
-                terminated[index], truncated[index] = bool(is_terminal), bool(is_cut)
-                reports[index] = read_report(index, info, self._info_keys)
-        stacked = self._layout.stack(observations, self._masks)
-        return Outcome(stacked, _stack_rewards(rewards), terminated, truncated, active, reports)
+                self._masks[index] = read_mask(envs[index], info)
+            if terminated or truncated:
+                endings[index] = Ending(bool(terminated), read_report(index, info, self._info_keys))
+        return Outcome(self._layout.stack(observations, self._masks), rewards, endings, active)
 
     def close(self) -> None:
         for env in self._envs:
@@ -135,21 +138,13 @@ def read_report(index: int, info: Mapping[str, Any], keys: Sequence[str]) -> dic
 def split_actions(actions: np.ndarray, space: Space[Any]) -> list[Any]:
     """One action for each row, in the space's own type, sharing no memory with `actions`."""
     if isinstance(space, spaces.Discrete):
-        return list(actions.tolist())
+        return actions.tolist()
     copies = actions.astype(space.dtype)
     return [copies[index, ...] for index in range(len(copies))]
 
 
-def _stack_rewards(rewards: list[Any]) -> np.ndarray:
-    try:
-        return np.fromiter(rewards, np.float64)
-    except (TypeError, ValueError):
-        # Arithmetic on a one-element action often leaves the reward in an array.
-        return np.array([_as_number(index, reward) for index, reward in enumerate(rewards)])
-
-
 def _as_number(index: int, reward: Any) -> float:
-    try:
-        return float(np.asarray(reward).item())
+    try:  # Arithmetic on a one-element action often leaves the reward in an array.
+        return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError):
         raise BadOutput(index, f"a reward that is not one number: {reward!r:.80}.") from None

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rl_lightning.envs.batch import EnvBatch, Outcome, read_report
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, read_report
 from rl_lightning.envs.layout import MASK, Arrays, Layout
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
@@ -44,19 +44,20 @@ class VectorEnvs(EnvBatch):
         raw = self._layout.stack(self._observations, self._masks)
         return {name: array[indices] for name, array in raw.items()}
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
         results = self._env.step(actions.astype(self._env.single_action_space.dtype))
         observations, rewards, terminated, truncated, infos = results
-        stepped = active & ~self._ended
+        stepped = [index for index in active if not self._ended[index]]
         ended = np.logical_or(terminated, truncated)
         self._take(observations, infos)
 
         last_observations, last_masks = list(self._observations), list(self._masks)
         same_step = self._mode is AutoresetMode.SAME_STEP
-        reports = {}
-        for index in np.flatnonzero(ended & stepped).tolist():
+        endings = {}
+        for index in filter(ended.__getitem__, stepped):
             last_info = _member_info(infos.get("final_info", {}) if same_step else infos, index)
-            reports[index] = read_report(index, last_info, self._info_keys)
+            report = read_report(index, last_info, self._info_keys)
+            endings[index] = Ending(bool(terminated[index]), report)
             if same_step:
                 last_observations[index] = infos["final_obs"][index]
                 last_masks[index] = last_info.get(MASK)
@@ -66,9 +67,7 @@ class VectorEnvs(EnvBatch):
             self._ended = ended
         elif self._mode is AutoresetMode.DISABLED and ended.any():
             self._take(*self._env.reset(options={"reset_mask": ended}))
-        rewards = np.where(stepped, rewards, 0.0).astype(np.float64)
-        terminated, truncated = (np.logical_and(end, stepped) for end in (terminated, truncated))
-        return Outcome(raw, rewards, terminated, truncated, stepped, reports)
+        return Outcome(raw, np.asarray(rewards, float).tolist(), endings, stepped)
 
     def close(self) -> None:
         if self._owned:

@@ -55,20 +55,19 @@ class WorkerEnvs(EnvBatch):
                 asked.append(worker)
         return _concatenate([worker.receive() for worker in asked])
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
         for worker in self._workers:
-            worker.send("step", actions[worker.indices], active[worker.indices])
-        outcomes = [worker.receive() for worker in self._workers]
-        observations, *columns, reports = zip(*outcomes, strict=True)
-        rewards, terminated, truncated, stepped = map(np.concatenate, columns)
-        all_reports = {
-            worker.indices[index]: report
-            for worker, own in zip(self._workers, reports, strict=True)
-            for index, report in own.items()
+            own = [index - worker.indices.start for index in active if index in worker.indices]
+            worker.send("step", actions[worker.indices], own)
+        outcomes: list[Outcome] = [worker.receive() for worker in self._workers]
+        endings = {
+            worker.indices[index]: ending
+            for worker, outcome in zip(self._workers, outcomes, strict=True)
+            for index, ending in outcome.endings.items()
         }
-        return Outcome(
-            _concatenate(observations), rewards, terminated, truncated, stepped, all_reports
-        )
+        observations = _concatenate([outcome.observations for outcome in outcomes])
+        rewards = [reward for outcome in outcomes for reward in outcome.rewards]
+        return Outcome(observations, rewards, endings, active)
 
     def close(self) -> None:
         for worker in self._workers:

@@ -1,6 +1,6 @@
 """The bridge from the collector's arrays to a policy's tensors, and back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -19,32 +19,47 @@ class Actor:
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
-        blank = policy.layout.blank_inputs(rows)
-        self.inputs = [torch.tensor(array) for array in blank.values()]
-        self.inputs.append(torch.zeros(rows, *policy.head.noise_shape))
-        self.compiled: Callable[[], Sequence[Tensor]] | None = None
-        """If set, it stands in for `choose(*self.inputs)`."""
-        *views, self._noise = (tensor.numpy() for tensor in self.inputs)
-        self._views = dict(zip(blank, views, strict=True))
         self._device = policy.device
-
-    def choose(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        choice = self.policy(dict(zip(self._views, tensors)), tensors[-1])  # noqa: B905
-        return choice[:2] if choice.memory is None else choice  # type: ignore[return-value]
+        blank = policy.layout.blank_inputs(rows)
+        self._inputs = {name: torch.tensor(array) for name, array in blank.items()}
+        self._noise = torch.zeros(rows, *policy.head.noise_shape)
+        self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
+        self._noise_view = self._noise.numpy()
+        self._output_views: list[np.ndarray] = []
+        self.compiled: Callable[[], object] | None = None
+        """If set, it stands in for `choose_into(*buffers)`."""
 
     def __call__(
         self, inputs: Arrays, noise: np.ndarray | float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        for name, view in self._views.items():
+        for name, view in self._input_views:
             view[...] = inputs[name]
-        self._noise[...] = noise
-        outputs = self.compiled() if self.compiled else self._choose_eagerly()
-        memory = outputs[2].numpy() if len(outputs) > 2 else None
-        return outputs[0].numpy(), outputs[1].numpy(), memory
+        self._noise_view[...] = noise
+        if self.compiled is None:
+            outputs = self._choose_eagerly()
+        else:
+            self.compiled()
+            outputs = [view.copy() for view in self._output_views]
+        return outputs[0], outputs[1], outputs[2] if len(outputs) > 2 else None
 
-    def _choose_eagerly(self) -> Sequence[Tensor]:
+    def allocate_buffers(self) -> list[Tensor]:
+        """The arguments of `choose_into`, which this actor reads and writes from now on."""
+        outputs = [torch.tensor(array) for array in self._choose_eagerly()]
+        self._output_views = [tensor.numpy() for tensor in outputs]
+        return [*self._inputs.values(), self._noise, *outputs]
+
+    def choose_into(self, *buffers: Tensor) -> list[Tensor]:
+        """The form to compile. Writing into buffers is cheaper than returning new tensors."""
+        noise, *outputs = buffers[len(self._inputs) :]
+        choice = self.policy(dict(zip(self._inputs, buffers, strict=False)), noise)
+        for output, value in zip(outputs, choice, strict=False):
+            output.copy_(value)
+        return [noise]  # A program must return something.
+
+    def _choose_eagerly(self) -> list[np.ndarray]:
+        inputs, noise = self._inputs, self._noise
+        if self._device.type != "cpu":
+            inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+            noise = noise.to(self._device)
         with torch.inference_mode():
-            if self._device.type == "cpu":
-                return self.choose(*self.inputs)
-            outputs = self.choose(*(tensor.to(self._device) for tensor in self.inputs))
-            return [output.cpu() for output in outputs]
+            return [part.cpu().numpy() for part in self.policy(inputs, noise) if part is not None]

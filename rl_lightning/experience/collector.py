@@ -1,19 +1,19 @@
 """The one place that knows about resets, last observations, termination and truncation."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rl_lightning.envs.batch import EnvBatch, Outcome
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
 from rl_lightning.envs.layout import MASK, Arrays, BadOutput, Layout, rows_without_choice
 from rl_lightning.errors import EnvError
 from rl_lightning.experience.episode_log import EpisodeLog
 
-Act = Callable[[Arrays, int], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
-"""From inputs, and the number of steps so far in this call, to the three arrays of a `Choice`."""
+Act = Callable[[Arrays], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
+"""From a policy's inputs to the three arrays of its `Choice`."""
 
 
 class Episode(NamedTuple):
@@ -27,16 +27,15 @@ class Episode(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step of all environments. Each array has a row for each, and is never written again."""
+    """One step of a batch. Each array has a row for every environment, and is never written again."""
 
     observations: Arrays
     actions: np.ndarray
-    rewards: np.ndarray
+    rewards: list[float]
     next_observations: Arrays
-    terminated: np.ndarray
-    ended: np.ndarray
-    stepped: np.ndarray
-    """False for an environment that was idle."""
+    endings: dict[int, Ending]
+    stepped: Sequence[int]
+    """The environments whose rows are real."""
 
 
 class Collector:
@@ -53,7 +52,7 @@ class Collector:
         self.total_steps = 0
         self._seeds = seeds
         self._role = role
-        self._everyone = np.ones(size, bool)
+        self._everyone = list(range(size))
         self._log = EpisodeLog(size)
         self._inputs: Arrays | None = None
         self._envs: EnvBatch
@@ -81,15 +80,14 @@ class Collector:
     def take_steps(self, count: int, act: Act) -> Iterator[Step]:
         """`count` steps of every environment. Episodes carry on from call to call."""
         if self._inputs is None:
-            self._inputs = self._restart_all()
-        taken = 0
-        while taken < count:
-            step = self._step(self._inputs, act, taken, self._everyone)
+            self._inputs = self._start_episodes(self._everyone)
+        while count:
+            step = self._step(self._inputs, act, self._everyone)
             self._inputs = step.next_observations
-            if np.count_nonzero(step.ended):
-                self._inputs = self._restart(self._inputs, np.flatnonzero(step.ended).tolist())
-            if step.stepped is self._everyone or step.stepped.any():
-                taken += 1
+            if step.endings:
+                self._inputs = self._restart(self._inputs, list(step.endings))
+            if step.stepped:
+                count -= 1
                 yield step
 
     def play_episodes(self, count: int, act: Act, limit: float = math.inf) -> Iterator[Step]:
@@ -98,20 +96,22 @@ class Collector:
         Each environment's share is fixed beforehand. Taking the first `count` to finish would
         favour short episodes.
         """
-        remaining = (count + np.arange(self.size)[::-1]) // self.size
-        active = remaining > 0
-        inputs = self._restart_all()
-        taken = 0
-        while np.count_nonzero(active):
-            step = self._step(inputs, act, taken, active, limit)
+        remaining = [len(range(index, count, self.size)) for index in self._everyone]
+        active = self._everyone[:count]
+        inputs = self._start_episodes(self._everyone)
+        began = self.total_steps
+        while active:
+            step = self._step(inputs, act, active)
             inputs = step.next_observations
-            taken += 1
+            if self.total_steps - began >= limit:
+                self._cut_long_episodes(step, limit)
             yield step
-            if np.count_nonzero(step.ended):
-                remaining -= step.ended
-                active = remaining > 0
-                again = np.flatnonzero(step.ended & active).tolist()
-                inputs = self._restart(inputs, again) if again else inputs
+            if step.endings:
+                for index in step.endings:
+                    remaining[index] -= 1
+                active = [index for index in active if remaining[index]]
+                if again := sorted(index for index in step.endings if remaining[index]):
+                    inputs = self._restart(inputs, again)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"seeds": self._seeds.bit_generator.state, "total_steps": self.total_steps}
@@ -127,43 +127,33 @@ class Collector:
             self._inputs = {name: rows.numpy() for name, rows in state["inputs"].items()}
             self._log.load_state_dict(state["log"])
 
-    def _step(
-        self, inputs: Arrays, act: Act, taken: int, active: np.ndarray, limit: float = math.inf
-    ) -> Step:
-        actions, env_actions, memory = act(inputs, taken)
+    def _step(self, inputs: Arrays, act: Act, active: list[int]) -> Step:
+        actions, env_actions, memory = act(inputs)
         self.total_steps += 1
         try:
             outcome = self._envs.step(env_actions, active)
-            ended = outcome.terminated | outcome.truncated
-            self._check(outcome, ended)
+            self._check(outcome)
         except BadOutput as fault:
             raise self._locate(fault, f"its step {self.total_steps:,}") from None
-        next_inputs = self.layout.next_inputs(inputs, outcome.observations, memory)
-        if outcome.stepped is not active and (waking := active & ~outcome.stepped).any():
-            fresh = self.layout.first_inputs(_rows(outcome.observations, waking))
+        raw, rewards, endings, stepped = outcome
+        next_inputs = self.layout.next_inputs(inputs, raw, memory)
+        if len(stepped) < len(active):  # These spent the step on a vector environment's reset.
+            waking = sorted(set(active) - set(stepped))
+            fresh = self.layout.first_inputs({name: rows[waking] for name, rows in raw.items()})
             next_inputs = _replace_rows(next_inputs, waking, fresh)
 
         log = self._log
-        log.record(env_actions, outcome.rewards, outcome.stepped)
-        if taken + 1 >= limit:
-            ended = ended | (outcome.stepped & (log.lengths >= limit))
-        if np.count_nonzero(ended):
-            for index in np.flatnonzero(ended).tolist():
-                report = outcome.reports.get(index)
-                score, length = float(log.scores[index]), int(log.lengths[index])
-                self.finished.append(Episode(score, length, report or {}, cut=report is None))
-        return Step(
-            inputs,
-            actions,
-            outcome.rewards,
-            next_inputs,
-            outcome.terminated,
-            ended,
-            outcome.stepped,
-        )
+        log.record(env_actions, rewards, stepped)
+        for index, ending in endings.items():
+            self.finished.append(Episode(log.scores[index], log.lengths[index], ending.report))
+        return Step(inputs, actions, rewards, next_inputs, endings, stepped)
 
-    def _restart_all(self) -> Arrays:
-        return self._start_episodes(list(range(self.size)))
+    def _cut_long_episodes(self, step: Step, limit: float) -> None:
+        log = self._log
+        for index in step.stepped:
+            if log.lengths[index] >= limit and index not in step.endings:
+                step.endings[index] = Ending(terminated=False, report={})
+                self.finished.append(Episode(log.scores[index], log.lengths[index], {}, cut=True))
 
     def _restart(self, inputs: Arrays, indices: list[int]) -> Arrays:
         return _replace_rows(inputs, indices, self._start_episodes(indices))
@@ -174,38 +164,38 @@ class Collector:
         try:
             raw = self._envs.reset(indices, seeds)
             try:
-                self._check_observations(raw, needs_choice=self._envs.replayable)
+                self.layout.check_values(raw)
+                # A vector environment may answer with a last observation, until its next step.
+                self._check_masks(raw, range(len(indices) if self._envs.replayable else 0))
             except BadOutput as fault:
                 raise BadOutput(indices[fault.index], fault.problem) from None
         except BadOutput as fault:
             raise self._locate(fault, f"a reset after its step {self.total_steps:,}") from None
         return self.layout.first_inputs(raw)
 
-    def _check(self, outcome: Outcome, ended: np.ndarray) -> None:
-        if not math.isfinite(sum(outcome.rewards.tolist())):
+    def _check(self, outcome: Outcome) -> None:
+        if not math.isfinite(sum(outcome.rewards)):
             index = int(np.argmin(np.isfinite(outcome.rewards)))
             raise BadOutput(index, f"a reward that is not finite: {outcome.rewards[index]}.")
-        needs_choice = outcome.stepped & ~ended if self.layout.mask_groups else False
-        self._check_observations(outcome.observations, needs_choice)
-
-    def _check_observations(self, raw: Arrays, needs_choice: np.ndarray | bool) -> None:
-        self.layout.check_values(raw)
+        self.layout.check_values(outcome.observations)
         if self.layout.mask_groups:
-            stuck = rows_without_choice(raw[MASK], self.layout.mask_groups)
-            if (stuck & needs_choice).any():
+            going_on = [index for index in outcome.stepped if index not in outcome.endings]
+            self._check_masks(outcome.observations, going_on)
+
+    def _check_masks(self, raw: Arrays, must_choose: Sequence[int]) -> None:
+        if not self.layout.mask_groups:
+            return
+        for row in np.flatnonzero(rows_without_choice(raw[MASK], self.layout.mask_groups)).tolist():
+            if row in must_choose:
                 problem = "an action mask that forbids every action. Allow one, or end the episode."
-                raise BadOutput(int(np.argmax(stuck & needs_choice)), problem)
-            raw[MASK][stuck] = True  # After an episode's end nothing is chosen, but a max is taken.
+                raise BadOutput(row, problem)
+            raw[MASK][row] = True  # After an episode's end nothing is chosen, but a max is taken.
 
     def _locate(self, fault: BadOutput, when: str) -> EnvError:
         return EnvError(f"At {when}, {self._role} environment {fault.index} gave {fault.problem}")
 
 
-def _rows(arrays: Arrays, rows: np.ndarray) -> Arrays:
-    return {name: array[rows] for name, array in arrays.items()}
-
-
-def _replace_rows(arrays: Arrays, rows: list[int] | np.ndarray, new: Arrays) -> Arrays:
+def _replace_rows(arrays: Arrays, rows: list[int], new: Arrays) -> Arrays:
     copies = {name: array.copy() for name, array in arrays.items()}
     for name, array in copies.items():
         array[rows] = new[name]

@@ -3,6 +3,7 @@
 A Lightning step costs several times as much as a compiled update of a small network.
 """
 
+import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -84,8 +85,12 @@ class ReplayDataset(ExperienceDataset[Iterator[Round]]):
 
     def next_block(self) -> Iterator[Round]:
         batches = self._batches()
+        # This runs inside `training_step`. Acting is in full precision, even if learning is not.
+        device = self.stream.policy.device.type
+        is_mixed = torch.is_autocast_enabled(device)
         while True:
-            self.replay.add(self.stream.take_steps(self.train_freq, self.noise))
+            with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
+                self.replay.add(self.stream.take_steps(self.train_freq, self.noise))
             yield batches
 
     def _batches(self) -> Round:

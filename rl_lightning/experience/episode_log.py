@@ -3,6 +3,7 @@
 That restores any environment that is deterministic given its seed, with nothing pickled.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,62 +20,62 @@ MAX_BYTES = 2**26
 
 class EpisodeLog:
     def __init__(self, size: int) -> None:
-        self.seeds = np.zeros(size, np.int64)
-        self.scores = np.zeros(size)
-        self.lengths = np.zeros(size, np.int64)
-        self._clock = 0
-        self._actions = np.zeros((0, size))  # A ring of the latest steps, made at the first.
+        self.seeds = [0] * size
+        self.scores = [0.0] * size
+        self.lengths = [0] * size
+        self._actions: deque[np.ndarray] = deque()
+        """The latest steps, each with a row for every environment."""
 
     def begin(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
         for index, seed in zip(indices, seeds, strict=True):
             self.seeds[index], self.scores[index], self.lengths[index] = seed, 0.0, 0
+        for _ in range(len(self._actions) - max(self.lengths)):
+            self._actions.popleft()
 
-    def record(self, actions: np.ndarray, rewards: np.ndarray, stepped: np.ndarray) -> None:
-        self.scores += rewards
-        self.lengths += stepped
-        self._keep(actions)
+    def record(self, actions: np.ndarray, rewards: list[float], stepped: Sequence[int]) -> None:
+        scores, lengths = self.scores, self.lengths
+        for index in stepped:
+            scores[index] += rewards[index]
+            lengths[index] += 1
+        self._actions.append(actions)
+        if len(self._actions) > MAX_STEPS or len(self._actions) * actions.nbytes > MAX_BYTES:
+            self._actions.popleft()
 
     def replay(self, envs: EnvBatch, latest: Arrays) -> list[int]:
         """Plays the episodes again. Returns those that did not arrive at `latest` and their score."""
-        everyone = list(range(envs.size))
+        everyone = range(envs.size)
         if not envs.replayable:
-            return everyone
+            return list(everyone)
         recent = self._recent_actions()
-        on_track = self.lengths <= len(recent)
-        scores = np.zeros(envs.size)
-        raw = envs.reset(everyone, self.seeds.tolist())
+        lost = {index for index in everyone if self.lengths[index] > len(recent)}
+        scores = [0.0] * envs.size
+        raw = envs.reset(everyone, self.seeds)
         for steps_left, actions in zip(range(len(recent), 0, -1), recent, strict=True):
-            outcome = envs.step(actions, on_track & (self.lengths >= steps_left))
-            raw = outcome.observations
-            scores += outcome.rewards
-            on_track &= ~(outcome.terminated | outcome.truncated)
-        on_track &= scores == self.scores
-        for name, saved in latest.items():
-            on_track &= (raw[name] == saved).reshape(envs.size, -1).all(axis=1)
-        return np.flatnonzero(~on_track).tolist()
+            active = [i for i in everyone if self.lengths[i] >= steps_left and i not in lost]
+            raw, rewards, endings, _ = envs.step(actions, active)
+            lost.update(endings)
+            for index in active:
+                scores[index] += rewards[index]
+        for index in everyone:
+            arrived = all(np.array_equal(raw[name][index], latest[name][index]) for name in latest)
+            if not arrived or scores[index] != self.scores[index]:
+                lost.add(index)
+        return sorted(lost)
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = {"seeds": self.seeds, "scores": self.scores, "lengths": self.lengths}
-        arrays["actions"] = self._recent_actions()
-        return {name: torch.tensor(array) for name, array in arrays.items()}
+        return {
+            "seeds": list(self.seeds),
+            "scores": list(self.scores),
+            "lengths": list(self.lengths),
+            "actions": torch.from_numpy(np.array(self._recent_actions())),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seeds, self.scores, self.lengths = (
-            state[name].numpy() for name in ("seeds", "scores", "lengths")
-        )
-        self._clock = 0
-        for actions in state["actions"].numpy():
-            self._keep(actions)
+        self.seeds, self.scores, self.lengths = state["seeds"], state["scores"], state["lengths"]
+        self._actions = deque(state["actions"].numpy())
 
-    def _keep(self, actions: np.ndarray) -> None:
-        if self._clock == 0:
-            capacity = max(1, min(MAX_STEPS, MAX_BYTES // actions.nbytes))
-            self._actions = np.zeros((capacity, *actions.shape), actions.dtype)
-        self._actions[self._clock % len(self._actions)] = actions
-        self._clock += 1
-
-    def _recent_actions(self) -> np.ndarray:
-        """`[steps, environments, ...]`, back to the start of the longest episode still whole."""
-        whole = self.lengths[self.lengths <= min(self._clock, len(self._actions))]
-        steps = np.arange(self._clock - whole.max(initial=0), self._clock)
-        return self._actions[steps % max(1, len(self._actions))]
+    def _recent_actions(self) -> list[np.ndarray]:
+        """Back to the start of the longest episode that is still whole."""
+        kept = len(self._actions)
+        longest = max((length for length in self.lengths if length <= kept), default=0)
+        return list(self._actions)[kept - longest :]

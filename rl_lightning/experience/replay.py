@@ -27,6 +27,7 @@ class ReplayBuffer:
             torch.empty(capacity, *column.shape[1:], dtype=column.dtype)
             for column in columns(example)
         ]
+        self._arrays = [tensor.numpy() for tensor in self._tensors]
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
@@ -40,8 +41,8 @@ class ReplayBuffer:
         places = (
             slice(start, start + kept) if fits else np.arange(start, start + kept) % self.capacity
         )
-        for tensor, rows in zip(self._tensors, columns(transitions), strict=True):
-            tensor.numpy()[places] = rows[-kept:]
+        for array, rows in zip(self._arrays, columns(transitions), strict=True):
+            array[places] = rows if kept == count else rows[-kept:]
 
     def sample(self, size: int, source: np.random.Generator) -> Transitions[Tensor]:
         """`size` different transitions, each as likely as any other."""
@@ -49,6 +50,10 @@ class ReplayBuffer:
         return with_columns(
             self._example, [tensor.index_select(0, rows) for tensor in self._tensors]
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a copy, the arrays would no longer be views of the tensors."""
+        vars(self).update(state, _arrays=[tensor.numpy() for tensor in state["_tensors"]])
 
     def state_dict(self) -> dict[str, Any]:
         """All but the transitions, which `filled` offers without a copy."""
@@ -59,4 +64,4 @@ class ReplayBuffer:
 
     def filled(self) -> list[np.ndarray]:
         """Views of the rows in use, to save from or to load into."""
-        return [tensor[: len(self)].numpy() for tensor in self._tensors]
+        return [array[: len(self)] for array in self._arrays]

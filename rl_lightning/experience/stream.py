@@ -1,5 +1,6 @@
 """A policy's training experience: collected, counted over all ranks, and shown to its normalisers."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,15 @@ from rl_lightning.errors import EnvError, require_memory
 from rl_lightning.experience.actor import Actor
 from rl_lightning.experience.collector import Act, Collector, Episode, Step
 from rl_lightning.experience.progress import Progress
-from rl_lightning.experience.transitions import Transitions, columns, map_columns, with_columns
+from rl_lightning.experience.transitions import Transitions, map_columns
 from rl_lightning.policies.normalizers import Moments, ReturnSummary
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
 
-Noise = Callable[[np.random.Generator, int], np.ndarray]
-"""From a generator, and the number of steps so far in this call, to noise for all environments."""
+Noise = Callable[[np.random.Generator, range], np.ndarray]
+"""From a generator, and some of the steps of one call, to noise `[steps, environments, ...]`."""
+
+_NOISE_STEPS = 32  # Drawn at once.
 
 
 class _Tally(NamedTuple):
@@ -51,14 +54,15 @@ class ExperienceStream:
         self.exploration = seeding.stream(seed, seeding.Purpose.EXPLORATION, ranks.index)
         self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
         self._gamma = scale_rewards_at
-        self._returns = np.zeros(n_envs)
+        self._returns = [0.0] * n_envs
         self.actor: Actor
 
     def attach(self, envs: EnvBatch) -> list[int]:
         """Takes over `envs`. Returns those whose episode in progress had to be given up."""
         self.actor = Actor(self.policy, self.collector.size)
         lost = self.collector.attach(envs)
-        self._returns[lost] = 0.0
+        for index in lost:
+            self._returns[index] = 0.0
         return lost
 
     def detach(self) -> None:
@@ -67,11 +71,11 @@ class ExperienceStream:
 
     def take_steps(self, count: int, noise: Noise | None = None) -> Transitions[np.ndarray]:
         """`count` steps of each environment, sampled from the policy unless `noise` is given."""
-        return self._collect(self.collector.take_steps(count, self._act_with(noise)))
+        return self._collect(self.collector.take_steps(count, self._act_with(noise, count)))
 
     def play_episodes(self, count: int, limit: float) -> Transitions[np.ndarray]:
         """`count` whole episodes. One that is still going after `limit` steps is an error."""
-        steps = self.collector.play_episodes(count, self._act_with(None), limit)
+        steps = self.collector.play_episodes(count, self._act_with(None, _NOISE_STEPS), limit)
         return self._collect(self._refuse_endless(steps))
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,28 +83,29 @@ class ExperienceStream:
             "collector": self.collector.state_dict(),
             "exploration": self.exploration.bit_generator.state,
             "shuffling": self.shuffling.bit_generator.state,
-            "returns": self._returns.tolist(),
+            "returns": list(self._returns),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state["collector"])
         self.exploration.bit_generator.state = state["exploration"]
         self.shuffling.bit_generator.state = state["shuffling"]
-        self._returns = np.array(state["returns"])
+        self._returns = state["returns"]
 
-    def _act_with(self, noise: Noise | None) -> Act:
-        actor, source, rows = self.actor, self.exploration, self.collector.size
-        if noise is None:
-            return lambda inputs, _: actor(inputs, self.policy.head.draw_noise(source, rows))
-        return lambda inputs, taken: actor(inputs, noise(source, taken))
+    def _act_with(self, noise: Noise | None, expected_steps: int) -> Act:
+        draw, chunk = noise or self._policy_noise, min(expected_steps, _NOISE_STEPS)
+        chunks = (draw(self.exploration, range(at, at + chunk)) for at in itertools.count(0, chunk))
+        actor, rows = self.actor, itertools.chain.from_iterable(chunks)
+        return lambda inputs: actor(inputs, next(rows))
+
+    def _policy_noise(self, source: np.random.Generator, steps: range) -> np.ndarray:
+        return self.policy.draw_noise(source, (len(steps), self.collector.size))
 
     def _collect(self, pending: Iterable[Step]) -> Transitions[np.ndarray]:
         normalizers = self.policy.encoder.normalizers
         for normalizer in normalizers.values():
             normalizer.refresh()
-        # Acting is in full precision, even where the caller trains in mixed precision.
-        with torch.autocast(self.policy.device.type, enabled=False):
-            steps = list(pending)
+        steps = list(pending)
         transitions = _join(steps)
 
         moments = {name: Moments.of(self._frames(transitions, name)) for name in normalizers}
@@ -134,12 +139,14 @@ class ExperienceStream:
     def _summary(self, steps: Sequence[Step]) -> ReturnSummary | None:
         if self._gamma is None:
             return None
-        returns = np.array([step.rewards for step in steps])
-        discounts = self._gamma * ~np.array([step.ended for step in steps])
-        for row, discount in zip(returns, discounts, strict=True):
-            row += self._returns
-            self._returns = row * discount
-        return ReturnSummary.of(returns[np.array([step.stepped for step in steps])])
+        running, returns = self._returns, []
+        for step in steps:
+            for index in step.stepped:
+                running[index] = self._gamma * running[index] + step.rewards[index]
+                returns.append(running[index])
+            for index in step.endings:
+                running[index] = 0.0
+        return ReturnSummary.of(np.array(returns))
 
     def _refuse_endless(self, steps: Iterable[Step]) -> Iterator[Step]:
         cure = "Give the environment a time limit with env_kwargs={'max_episode_steps': N}, or use PPO."
@@ -170,17 +177,28 @@ def blank_transitions(policy: Policy, rows: int) -> Transitions[torch.Tensor]:
 
 def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
     """The real steps as rows, environment by environment."""
-    arrays = [np.array(column).swapaxes(0, 1) for column in zip(*map(columns, steps), strict=True)]
-    joined = with_columns(steps[0], arrays)
-    stepped, ends = joined.stepped, joined.ended
-    ends[:, -1] = True
-    rewards = joined.rewards.astype(np.float32)
+    observations, actions, rewards, next_observations, endings, stepped = zip(*steps, strict=True)
+    count, size = len(steps), len(rewards[0])
+
+    def rows(per_step: Sequence[np.ndarray]) -> np.ndarray:
+        if size == 1:
+            return np.concatenate(per_step)
+        return np.array(per_step).swapaxes(0, 1).reshape(size * count, *per_step[0].shape[1:])
+
+    terminated, ends = np.zeros(size * count, bool), np.zeros(size * count, bool)
+    ends[count - 1 :: count] = True
+    for time, ended in enumerate(endings):
+        for index, ending in ended.items():
+            terminated[index * count + time], ends[index * count + time] = ending.terminated, True
     grid = Transitions(
-        joined.observations,
-        joined.actions,
-        rewards,
-        joined.next_observations,
-        joined.terminated,
+        {name: rows([arrays[name] for arrays in observations]) for name in observations[0]},
+        rows(actions),
+        np.array(rewards, np.float32).ravel("F"),
+        {name: rows([arrays[name] for arrays in next_observations]) for name in observations[0]},
+        terminated,
         ends,
     )
-    return map_columns(lambda array: array[stepped], grid)
+    if sum(map(len, stepped)) == size * count:
+        return grid
+    real = np.sort([index * count + time for time, each in enumerate(stepped) for index in each])
+    return map_columns(lambda column: column[real], grid)

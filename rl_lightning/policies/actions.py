@@ -66,7 +66,7 @@ class ActionHead(nn.Module, ABC):
     noise_shape: tuple[int, ...]
 
     @abstractmethod
-    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray: ...
+    def draw_noise(self, source: np.random.Generator, rows: tuple[int, ...]) -> np.ndarray: ...
 
     @abstractmethod
     def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
@@ -88,9 +88,9 @@ class DiscreteHead(ActionHead):
         self.noise_shape = (self.size,)
         self._start: Any = int(space.start) if isinstance(space, spaces.Discrete) else 0
 
-    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
+    def draw_noise(self, source: np.random.Generator, rows: tuple[int, ...]) -> np.ndarray:
         """The largest of logits plus Gumbel noise is a sample from their softmax."""
-        return source.gumbel(size=(rows, *self.noise_shape))
+        return source.gumbel(size=(*rows, *self.noise_shape))
 
     def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
         return self._allowed(self._logits(outputs) + noise, mask).argmax(-1)
@@ -186,8 +186,8 @@ class BoxHead(ActionHead):
         for name, values in buffers.items():
             self.register_buffer(name, values.float(), persistent=False)
 
-    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
-        return source.standard_normal((rows, self.size))
+    def draw_noise(self, source: np.random.Generator, rows: tuple[int, ...]) -> np.ndarray:
+        return source.standard_normal((*rows, self.size))
 
     def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
         return outputs + self.log_std.exp() * noise

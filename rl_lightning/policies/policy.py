@@ -84,7 +84,7 @@ class Policy(nn.Module, ABC):
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
         """An action for each row. Zero noise gives the greedy one."""
 
-    def draw_noise(self, source: np.random.Generator, rows: int) -> np.ndarray:
+    def draw_noise(self, source: np.random.Generator, rows: tuple[int, ...]) -> np.ndarray:
         """Noise with which `forward` samples from the policy."""
         return self.head.draw_noise(source, rows)
 
@@ -99,7 +99,7 @@ class Policy(nn.Module, ABC):
         if deterministic:
             noise = np.zeros((1, *self.head.noise_shape), np.float32)
         else:
-            noise = self.draw_noise(np.random, 1).astype(np.float32)  # type: ignore[arg-type]
+            noise = self.draw_noise(np.random, (1,)).astype(np.float32)  # type: ignore[arg-type]
         choice = self(self._tensors(arrays), torch.from_numpy(noise).to(self.device))
         self._previous = arrays, None if choice.memory is None else choice.memory.cpu().numpy()
         return split_actions(choice.env_actions.cpu().numpy(), self.spec.action_space)[0]

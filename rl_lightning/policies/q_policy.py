@@ -32,12 +32,12 @@ class QPolicy(Policy):
         return Choice(actions, self.head.to_env(actions))
 
     def draw_noise(
-        self, source: np.random.Generator, rows: int, epsilon: float | None = None
+        self, source: np.random.Generator, rows: tuple[int, ...], epsilon: np.ndarray | None = None
     ) -> np.ndarray:
         """Epsilon-greedy: a row's noise is zero, or so large that the choice is uniform."""
-        uniform = source.random((rows, 1 + self.head.size))
-        explores = uniform[:, :1] < (self.spec.epsilon if epsilon is None else epsilon)
-        return uniform[:, 1:] * (explores * _OVERWHELMING)
+        uniform = source.random((*rows, 1 + self.head.size))
+        explores = uniform[..., :1] < (self.spec.epsilon if epsilon is None else epsilon)
+        return np.where(explores, uniform[..., 1:] * _OVERWHELMING, 0.0)
 
     @torch.no_grad()
     def q_values(self, observation: Any) -> np.ndarray:

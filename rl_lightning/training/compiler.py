@@ -19,6 +19,11 @@ from rl_lightning.console import say
 from rl_lightning.training import inductor
 from rl_lightning.training.inductor import Program, Runner, Uncompilable
 
+# A build is short and makes millions of objects, so collecting garbage would only slow it.
+_RUN_SCRIPT = (
+    "import gc, runpy, sys; gc.disable(); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+)
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("RL_LIGHTNING_CACHE") or platformdirs.user_cache_dir("rl-lightning"))
@@ -95,11 +100,20 @@ class _Build:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-lightning-")))
         self._cached = cached
         self._package = folder / "package.pt2"
-        inductor.export(program, folder / "exported.pt2")
+        exported = folder / "exported.pt2"
         self._process = cleanup.enter_context(
             subprocess.Popen(
-                [sys.executable, "-P", inductor.__file__, folder / "exported.pt2", self._package],
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _RUN_SCRIPT,
+                    inductor.__file__,
+                    exported,
+                    self._package,
+                ],
                 env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder)},
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -107,10 +121,14 @@ class _Build:
             )
         )
         cleanup.callback(self._process.kill)
+        inductor.export(program, exported)
+        assert self._process.stdin
+        self._process.stdin.close()
 
     def finish(self) -> Runner | Uncompilable:
-        _, errors = self._process.communicate()
-        if self._process.returncode:
+        assert self._process.stderr
+        errors = self._process.stderr.read()
+        if self._process.wait():
             lines = [line for line in errors.splitlines() if "error" in line.lower()]
             detail = lines[-1][:200] if lines else f"exit status {self._process.returncode}"
             return Uncompilable(f"the build failed ({detail})")
@@ -124,7 +142,7 @@ class _Build:
 
 def _cache_path(program: Program) -> Path:
     machine = (torch.__version__, sys.platform, sorted(torch.cpu.get_capabilities().items()))
-    key = repr((inductor.fingerprint(program), inductor.BUILD_SETTINGS, machine))
+    key = repr((inductor.fingerprint(program), machine))
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from rl_lightning.console import say
 from rl_lightning.experience.stream import ExperienceStream, blank_transitions
 from rl_lightning.training import compiler
-from rl_lightning.training.compiled_update import CompiledUpdate
+from rl_lightning.training.flat_update import FlatUpdate, check_optimizer
 from rl_lightning.training.inductor import Program, Uncompilable
-from rl_lightning.training.update import VETO, EagerUpdate
+from rl_lightning.training.update import VETO, LightningUpdate
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -44,60 +44,68 @@ def is_small(policy: Any, workload: Workload) -> bool:
 
 
 class Engine:
-    def __init__(self, module: Any, stream: ExperienceStream, max_grad_norm: float | None) -> None:
+    def __init__(self, module: Any, stream: ExperienceStream) -> None:
         self._module = module
         self._stream = stream
-        self._eager = EagerUpdate(module, stream.ranks, max_grad_norm)
-        self._compiled: CompiledUpdate | None = None
-        self._names: list[str] = []
         self._reports: list[Tensor] = []
+        self._step: FlatUpdate | LightningUpdate
+        self._obstacle: Uncompilable | None = None
+        """Why updates cannot be compiled."""
+        try:
+            self._check_plain_setup()
+            self._step = FlatUpdate(module, module.trainer.optimizers[0])
+        except Uncompilable as reason:
+            self._obstacle = reason
+            self._step = LightningUpdate(module, stream.ranks, module.options.max_grad_norm)
+        if stream.progress.loss_is_variable:
+            self._obstacle = Uncompilable("the loss reads a number that changes")
 
     @property
     def compiled_parts(self) -> list[str]:
-        parts = {"acting": self._stream.actor.compiled, "updates": self._compiled}
+        parts = {
+            "acting": self._stream.actor.compiled,
+            "updates": getattr(self._step, "runner", None),
+        }
         return [name for name, compiled in parts.items() if compiled is not None]
 
     def compile(self, setting: Literal["auto"] | bool, workload: Workload) -> None:
         """Compiles what can be, if `setting` asks for it or the workload repays the build."""
-        module, actor = self._module, self._stream.actor
+        module, actor, step = self._module, self._stream.actor, self._step
         if setting is False or (setting == "auto" and not self._repays(workload)):
             return
         try:
-            if module.device.type != "cpu":
-                raise Uncompilable("only the CPU has a compiled path")
+            self._check_device()
             compiler.require_compiler()
         except Uncompilable as reason:
             say(f"Training eagerly, because {reason}.")
             return
 
         programs: dict[str, Program] = {}
-        try:
-            self._check_trainer()
-            optimizer = module.trainer.optimizers[0]
+        if self._obstacle is None and isinstance(step, FlatUpdate):
             rows = _EXAMPLE_ROWS if workload.rows_vary else workload.rows
             example = module.to_batch(blank_transitions(actor.policy, rows))
-            update = CompiledUpdate(module, optimizer, example, any_rows=workload.rows_vary)
-            programs["Updating"] = update.program
-        except Uncompilable as reason:
-            say(f"Updating eagerly, because {reason}.")
-        programs["Acting"] = compiler.program_over(actor.policy, actor.choose, actor.inputs)
+            programs["Updating"] = step.program(example, any_rows=workload.rows_vary)
+        else:
+            say(f"Updating eagerly, because {self._obstacle}.")
+        programs["Acting"] = compiler.program_over(
+            actor.policy, actor.choose_into, actor.allocate_buffers()
+        )
 
         for name, result in compiler.compile_programs(programs).items():
             if isinstance(result, Uncompilable):
                 say(f"{name} eagerly, because {result}.")
             elif name == "Acting":
                 actor.compiled = functools.partial(result, programs[name].inputs)
-            else:
-                update.runner, self._compiled = result, update
+            elif isinstance(step, FlatUpdate):
+                step.runner = result
 
     def update(self, batch: Any) -> bool:
         """One gradient step. False if the loss vetoed it."""
-        if self._compiled is not None and (name := self._compiled.changed_number()):
+        step = self._step
+        if isinstance(step, FlatUpdate) and step.runner and (name := step.changed_number()):
             say(f"Updating eagerly from here on, because the loss reads `{name}`, which changed.")
-            self._compiled, self._stream.progress.loss_is_variable = None, True
-        step = self._compiled if self._compiled and self._compiled.serves(batch) else self._eager
+            step.runner, self._stream.progress.loss_is_variable = None, True
         report = step(batch)
-        self._names = step.names
         self._reports.append(report)
         return not (step.names[-1] == VETO and report.tolist()[-1] > 0)
 
@@ -108,20 +116,24 @@ class Engine:
             return {}, 0
         means = torch.stack(reports).cpu().double().mean(0).tolist()
         figures = {
-            name: mean for name, mean in zip(self._names, means, strict=True) if name != VETO
+            name: mean for name, mean in zip(self._step.names, means, strict=True) if name != VETO
         }
         return figures, len(reports)
 
     def _repays(self, workload: Workload) -> bool:
-        updates = workload.updates if self._stream.ranks.count == 1 else 0
+        updates = workload.updates if self._obstacle is None else 0
         saved = updates * _SAVED_PER_UPDATE + workload.actor_calls * _SAVED_PER_ACTION
         on_cpu = self._module.device.type == "cpu"
         return on_cpu and not self._stream.policy.encoder.is_deep and saved > _BUILD
 
-    def _check_trainer(self) -> None:
+    def _check_device(self) -> None:
+        if self._module.device.type != "cpu":
+            raise Uncompilable("only the CPU has a compiled path")
+
+    def _check_plain_setup(self) -> None:
         trainer = self._module.trainer
-        if self._stream.progress.loss_is_variable:
-            raise Uncompilable("the loss reads a number that changes")
+        self._check_device()
+        check_optimizer(trainer.optimizers[0])
         if trainer.world_size > 1:
             raise Uncompilable("the ranks must share their gradients")
         if trainer.precision != "32-true":

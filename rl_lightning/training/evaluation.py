@@ -69,8 +69,8 @@ class Evaluator:
         collector.attach(self._envs)
         steps = collector.play_episodes(
             self._share,
-            lambda inputs, _: actor(
-                inputs, 0.0 if self._greedy else policy.draw_noise(source, rows)
+            lambda inputs: actor(
+                inputs, 0.0 if self._greedy else policy.draw_noise(source, (rows,))
             ),
             self._step_limit,
         )

@@ -141,7 +141,7 @@ class Fit(Session):
         envs = module.env_source.open(module.n_envs, options.n_workers)
         self.cleanup.callback(stream.detach)
         lost = sum(map(len, self.state.ranks.gather(stream.attach(envs))))
-        self.engine = Engine(module, stream, options.max_grad_norm)
+        self.engine = Engine(module, stream)
         with isolate_rng(include_cuda=False):
             self.engine.compile(options.compile, module.workload())
         say(summary.opening(module, self.engine.compiled_parts, self._changes, lost))

@@ -4,6 +4,9 @@ Run as a script, it builds one exported program. It imports only torch, so that 
 """
 
 import hashlib
+import importlib
+import math
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,6 +28,9 @@ BUILD_SETTINGS = {
     # Sums in one thread have one order. Matrix products still use torch's threads.
     "cpp.threads": 1,
 }
+
+SMALL_PRODUCT = 2**15
+"""Up to this many multiplications, a plain loop beats a call into the matrix library."""
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
@@ -48,7 +54,8 @@ def fingerprint(program: Program) -> str:
     with torch.random.fork_rng(devices=[]), _Recorder(inputs) as recorder:
         outputs = program.function(*inputs)
     lines = [*recorder.lines, recorder.describe(outputs), str(program.free_rows)]
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    # This file decides how those operations are built.
+    return hashlib.sha256("\n".join(lines).encode() + Path(__file__).read_bytes()).hexdigest()
 
 
 def export(program: Program, path: Path) -> None:
@@ -64,7 +71,8 @@ def export(program: Program, path: Path) -> None:
         fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(axes)))
     rows = torch.export.Dim("rows", min=2)
     with warnings.catch_warnings(action="ignore"):
-        graph = make_fx(lambda tensors: program.function(*tensors), tracing_mode="symbolic")(fakes)
+        trace = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")
+        graph = trace(fakes)
         shapes = [{0: rows} if free else None for free in is_free]
         exported = torch.export.export(
             _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
@@ -73,6 +81,9 @@ def export(program: Program, path: Path) -> None:
 
 
 def build(exported: str, package: str) -> None:
+    """Loads the compiler while the caller exports, and starts once it closes our input."""
+    importlib.import_module("torch._inductor.compile_fx")
+    sys.stdin.read()
     torch._inductor.aoti_compile_and_package(
         torch.export.load(exported), package_path=package, inductor_configs=dict(BUILD_SETTINGS)
     )
@@ -84,6 +95,26 @@ def load(package: Path) -> Runner:
         str(package), "model", single_threaded, 1, -1
     )  # type: ignore[call-arg]
     return loader.run
+
+
+def _small_mm(left: Tensor, right: Tensor) -> Any:
+    sizes = (*left.shape, right.shape[1])
+    if not all(isinstance(size, int) for size in sizes) or math.prod(sizes) > SMALL_PRODUCT:
+        return NotImplemented
+    return (left[:, :, None] * right[None]).sum(1)
+
+
+def _small_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    product = NotImplemented if scales else _small_mm(left, right)
+    return product if product is NotImplemented else bias + product
+
+
+_REWRITES: Any = {
+    torch.ops.aten.mm.default: _small_mm,
+    torch.ops.aten.addmm.default: _small_addmm,
+    # Within 2e-7, and several times quicker.
+    torch.ops.aten.tanh.default: lambda values: 2 * torch.sigmoid(2 * values) - 1,
+}
 
 
 class _Graph(torch.nn.Module):
@@ -134,3 +165,4 @@ class _Recorder(TorchDispatchMode):
 
 if __name__ == "__main__":
     build(*sys.argv[1:])
+    os._exit(0)  # Tearing torch down would take another second.

@@ -1,6 +1,7 @@
 """One call of a Trainer on a module: its ranks, its threads and its evaluations."""
 
 import contextlib
+import gc
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +61,9 @@ class Session(Callback):
         if is_small(self.module.policy, self.module.workload()):
             self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+        if not gc.get_freeze_count():  # Each full collection would walk all of torch again.
+            gc.freeze()
+            self.cleanup.callback(gc.unfreeze)
         self.checkpoint_path = lightning_internals.checkpoint_to_load()
         if self.checkpoint_path is not None:
             self.check_checkpoint(self.checkpoint_path)

@@ -1,4 +1,4 @@
-"""One gradient step on a module's `loss`, taken eagerly through Lightning."""
+"""One gradient step on a module's `loss`, taken through Lightning's own backward and step."""
 
 import contextlib
 from typing import Any
@@ -14,15 +14,16 @@ from rl_lightning.ranks import Ranks
 VETO = "veto"
 
 
-def report_of(loss: Loss) -> dict[str, Tensor]:
-    """The figures that an update reports."""
+def report_of(loss: Loss) -> tuple[list[str], Tensor]:
+    """The names of the figures that an update reports, and their values in one tensor."""
     figures = {"loss": loss.value, **loss.diagnostics}
     if loss.veto is not None:
         figures[VETO] = loss.veto
-    return {name: figure.detach().float().reshape(()) for name, figure in figures.items()}
+    with torch.no_grad():
+        return list(figures), torch.stack(list(figures.values())).float()
 
 
-class EagerUpdate:
+class LightningUpdate:
     """Serves every network, optimiser, precision, device and number of ranks."""
 
     def __init__(self, module: LightningModule, ranks: Ranks, max_grad_norm: float | None) -> None:
@@ -46,9 +47,7 @@ class EagerUpdate:
     def __call__(self, batch: Any) -> Tensor:
         with learning_mode(self._module):
             loss: Loss = self._module.loss(batch)
-        figures = report_of(loss)
-        self.names = list(figures)
-        report = torch.stack(list(figures.values()))
+        self.names, report = report_of(loss)
 
         for weight in self._weights:
             weight.grad = None

@@ -1,0 +1,171 @@
+"""The same gradient step for the usual case, plain Adam on a CPU, in far fewer calls or in one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from rl_lightning.experience.transitions import columns, with_columns
+from rl_lightning.objectives.losses import Loss
+from rl_lightning.training.compiler import call_with_state, named_state
+from rl_lightning.training.inductor import Program, Runner, Uncompilable
+from rl_lightning.training.update import learning_mode, report_of
+
+_ADAM_SETTINGS = ("betas", "eps", "weight_decay", "maximize", "decoupled_weight_decay", "amsgrad")
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    groups = optimizer.param_groups
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if not is_adam or len(groups) > 1 or groups[0]["amsgrad"]:
+        raise Uncompilable("only plain Adam and AdamW compile, with one group of parameters")
+
+
+class FlatUpdate:
+    """Keeps all weights in one tensor, and Adam's moments likewise, so that Adam is one loop.
+
+    The module and the optimiser hold views of those tensors, so checkpoints look as they always do.
+    `program` is this same step in a form to compile.
+    """
+
+    def __init__(self, module: Any, optimizer: torch.optim.Optimizer) -> None:
+        self.names: list[str] = []
+        """What the entries of a report are."""
+        self.runner: Runner | None = None
+        self._module = module
+        self._group = optimizer.param_groups[0]
+        self._weights: list[Tensor] = self._group["params"]
+        self._flat = _flatten(self._weights, optimizer)
+        self._rate = torch.zeros(())
+        self._rate_value = 0.0
+        self._numbers_read: dict[str, float] = {}
+
+    def __call__(self, batch: Any) -> Tensor:
+        if self._group["lr"] != self._rate_value:
+            self._rate_value = self._group["lr"]
+            self._rate.fill_(self._rate_value)
+        rows = batch.actions.shape[0]
+        if self.runner is not None and (rows > 1 if self._rows is None else rows == self._rows):
+            return self.runner(self._state + [column.contiguous() for column in columns(batch)])[0]
+
+        with learning_mode(self._module):
+            loss: Loss = self._module.loss(batch)
+        if loss.veto is None or not loss.veto:
+            self._adam(
+                self._flat, self._gradients(loss, self._weights), lr=self._rate_value, fused=True
+            )
+        return self._report(loss)
+
+    def program(self, example: Any, *, any_rows: bool) -> Program:
+        """Batches with other rows than `example`, or with one if `any_rows`, stay eager."""
+        state = named_state(self._module)
+        name_of = {id(tensor): name for name, tensor in state.items()}
+        shapes = {name_of[id(weight)]: weight.shape for weight in self._weights}
+        others = {name: tensor for name, tensor in state.items() if name not in shapes}
+        self._rows = None if any_rows else len(example.actions)
+        self._state = [*self._flat, self._rate, *others.values()]
+
+        def step(*tensors: Tensor) -> Sequence[Tensor]:
+            old, rate, rest = tensors[:4], tensors[4], tensors[5:]
+            pieces = old[0].split([shape.numel() for shape in shapes.values()])
+            weights = {
+                name: piece.view(shape).detach().requires_grad_()
+                for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
+            }
+            batch = with_columns(example, rest[len(others) :])
+
+            def differentiate() -> tuple[Loss, Tensor]:
+                with learning_mode(self._module), _watch_reads(self._module, self._numbers_read):
+                    loss = self._module.loss(batch)
+                return loss, self._gradients(loss, list(weights.values()))
+
+            stand_ins = weights | dict(zip(others, rest, strict=False))
+            loss, gradients = call_with_state(self._module, stand_ins, differentiate)
+            new = [tensor.clone() for tensor in old]
+            # `differentiable` selects the branch that keeps the step count and the rate in tensors.
+            self._adam(new, gradients, lr=rate, differentiable=True)
+            new[0] = torch.where(rate > 0, new[0], old[0])  # That branch divides by the rate.
+            for target, value in zip(old, new, strict=True):
+                target.copy_(value if loss.veto is None else torch.where(loss.veto, target, value))
+            return [self._report(loss)]
+
+        batch_columns = columns(example)
+        return Program(step, self._state + batch_columns, len(batch_columns) if any_rows else 0)
+
+    def changed_number(self) -> str | None:
+        """An attribute of the module that the build took for a constant, and that has changed."""
+        for name, value in self._numbers_read.items():
+            if getattr(self._module, name) != value:
+                return name
+        return None
+
+    def _gradients(self, loss: Loss, weights: list[Tensor]) -> Tensor:
+        parts = torch.autograd.grad(loss.value, weights, materialize_grads=True)
+        gradients = torch.cat([part.reshape(-1) for part in parts])
+        if self._module.options.max_grad_norm is None:
+            return gradients
+        max_norm = self._module.coefficients.max_grad_norm
+        return gradients * (max_norm / (torch.linalg.vector_norm(gradients) + 1e-6)).clamp(max=1)
+
+    def _adam(self, flat: Sequence[Tensor], gradients: Tensor, **mode: Any) -> None:
+        weights, means, squares, steps = flat
+        settings = {name: self._group[name] for name in _ADAM_SETTINGS}
+        settings["beta1"], settings["beta2"] = settings.pop("betas")
+        step = steps[0].clone()
+        adam(
+            [weights],
+            [gradients],
+            [means],
+            [squares],
+            [],
+            [step],
+            foreach=False,
+            **settings,
+            **mode,
+        )
+        steps.fill_(step)
+
+    def _report(self, loss: Loss) -> Tensor:
+        self.names, report = report_of(loss)
+        return report
+
+
+@contextlib.contextmanager
+def _watch_reads(module: Any, numbers: dict[str, float]) -> Iterator[None]:
+    """A trace freezes Python's numbers, so notes those that a user's loss takes from the module."""
+    original = type(module)
+
+    def read(instance: Any, name: str) -> Any:
+        if name in ("progress", "trainer", "_trainer"):
+            raise Uncompilable("the loss logs, or reads a counter such as num_timesteps")
+        value = original.__getattribute__(instance, name)
+        if type(value) in (bool, int, float) and name != "training":
+            numbers[name] = value
+        return value
+
+    module.__class__ = type(original.__name__, (original,), {"__getattribute__": read})
+    try:
+        yield
+    finally:
+        module.__class__ = original
+
+
+def _flatten(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Moves weights, both moments and step counts into one tensor each, and leaves views behind."""
+    states = [optimizer.state[weight] for weight in weights]
+    for weight, state in zip(weights, states, strict=True):
+        state.setdefault("step", torch.zeros(()))
+        for moment in ("exp_avg", "exp_avg_sq"):
+            state.setdefault(moment, torch.zeros_like(weight))
+
+    def merge(tensors: list[Tensor]) -> Tensor:
+        whole = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        for tensor, piece in zip(tensors, whole.split([t.numel() for t in tensors]), strict=True):
+            tensor.data = piece.view(tensor.shape)
+        return whole
+
+    moments = [merge([state[key] for state in states]) for key in ("exp_avg", "exp_avg_sq", "step")]
+    return [merge(weights), *moments]
