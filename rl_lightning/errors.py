@@ -1,4 +1,4 @@
-"""Errors whose message is all that a user needs: the command line prints them without a traceback."""
+"""Errors whose message is all that a user needs. The command line shows no traceback."""
 
 import difflib
 from collections.abc import Iterable

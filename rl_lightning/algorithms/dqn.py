@@ -76,7 +76,7 @@ class DQNOptions(Options):
     def _check_batch(self) -> Self:
         if self.batch_size > self.buffer_size:
             raise ValueError(
-                f"batch_size ({self.batch_size}) cannot be more than buffer_size ({self.buffer_size})"
+                f"batch_size ({self.batch_size}) cannot exceed buffer_size ({self.buffer_size})"
             )
         return self
 

@@ -121,6 +121,9 @@ def pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
 def _opened(path: PathLike) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            # In what is left of a cut file, zipfile can find the archive of the best policy.
+            if not archive.filelist or archive.filelist[0].header_offset:
+                raise zipfile.BadZipFile
             yield archive
     except IsADirectoryError:
         raise CheckpointError(

@@ -43,7 +43,7 @@ _Loader.add_implicit_resolver(
 )
 _Loader.add_constructor("!number", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 
 
 def shipped_configs() -> dict[str, Path]:

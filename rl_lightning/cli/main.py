@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, path in shipped_configs().items():
             print(f"{name:32}{path.read_text().partition(chr(10))[0].removeprefix('# ')}")
     else:
-        gc.disable()  # Importing makes no garbage, and looking for some takes a quarter of its time.
+        gc.disable()  # Importing makes no garbage, and looking for some is slow.
         from rl_lightning.cli.trainer_commands import run
 
         gc.freeze()

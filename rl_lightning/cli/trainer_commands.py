@@ -116,7 +116,7 @@ class RLCLI(LightningCLI):
         self.config = parser.parse_args(flags, layers, defaults=False)
 
     def instantiate_classes(self) -> None:
-        chosen = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        chosen = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         chosen = {
             "seed_everything": chosen["seed_everything"],
             "trainer": chosen.get("trainer", {}),
@@ -126,7 +126,7 @@ class RLCLI(LightningCLI):
         if self.prints_config:
             print(yaml.safe_dump(run_config(self.model), sort_keys=False), end="")
             return
-        self.config_init = self.parser.instantiate_classes(self.config)
+        self.config_init = self.parser.instantiate(self.config)
         given = self._get(self.config_init, "trainer", default={})
         # A small network trains fastest on the CPU.
         defaults: dict[str, Any] = {

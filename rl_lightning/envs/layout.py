@@ -1,4 +1,4 @@
-"""Observations of any space as a flat dictionary of arrays, the one form that all other code sees."""
+"""Observations of any space as a flat dictionary of arrays, the form that other code sees."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -153,9 +153,8 @@ def _leaves(space: Space[Any], path: tuple[str | int, ...]) -> Iterator[Leaf]:
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         yield Leaf(name, path, space, space.shape or (), np.int64)
     elif isinstance(space, ARRAY_SPACES):
-        yield Leaf(
-            name, path, space, space.shape, np.uint8 if space.dtype == np.uint8 else np.float32
-        )
+        dtype = np.uint8 if space.dtype == np.uint8 else np.float32
+        yield Leaf(name, path, space, space.shape or (), dtype)
     else:
         raise EnvError(
             f"The space of '{name}' is {space}, which is not supported. Use a wrapper to drop it, "

@@ -13,7 +13,7 @@ from rl_lightning.envs.batch import EnvBatch, LocalEnvs, read_mask, reset_env
 from rl_lightning.envs.factory import env_factory
 from rl_lightning.envs.layout import Layout
 from rl_lightning.envs.spaces import check_action_space, choice_counts
-from rl_lightning.envs.vector import AnyVectorEnv, VectorEnvs, read_masks
+from rl_lightning.envs.vector import AnyVectorEnv, VectorEnvs, check_last_observations, read_masks
 from rl_lightning.envs.workers import WorkerEnvs
 from rl_lightning.errors import EnvError, OptionError
 
@@ -78,6 +78,7 @@ class EnvSource:
         self.time_limit: int | None = getattr(env.spec, "max_episode_steps", None)
 
         if self.vector_size:
+            check_last_observations(env)
             mask = read_masks(env, env.reset(seed=0)[1])[0]
         else:
             mask = read_mask(env, reset_env(env, seed=0)[1])

@@ -1,14 +1,19 @@
 """A ready-made Gymnasium vector environment, in any autoreset mode, as an `EnvBatch`."""
 
+import contextlib
+import copy
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium import Wrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, read_report
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, read_mask, read_report
 from rl_lightning.envs.layout import MASK, Arrays, Layout
+from rl_lightning.errors import EnvError
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
@@ -30,9 +35,11 @@ class VectorEnvs(EnvBatch):
         self._layout = layout
         self._info_keys = info_keys
         self._owned = owned
-        # The attribute comes first, since vector environments of one class share their metadata.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = autoreset_mode(env)
+        self._members: list[Any] = []
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            self._members = env.unwrapped.envs
+            self._members[:] = map(_CopyLastObservation, self._members)
         self._ended = np.zeros(self.size, bool)
         self._observations: list[Any] = []
         self._masks: list[Any] = []
@@ -70,6 +77,7 @@ class VectorEnvs(EnvBatch):
         return Outcome(raw, np.asarray(rewards, float).tolist(), endings, stepped)
 
     def close(self) -> None:
+        self._members[:] = [member.env for member in self._members]
         if self._owned:
             self._env.close()
 
@@ -77,6 +85,38 @@ class VectorEnvs(EnvBatch):
         self._observations = list(iterate(self._env.observation_space, observations))
         masked = self._layout.mask_groups
         self._masks = read_masks(self._env, infos) if masked else [None] * self.size
+
+
+class _CopyLastObservation(Wrapper[Any, Any, Any, Any]):
+    """In same-step mode Gymnasium keeps `final_obs` by reference, and the reset may overwrite it."""
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = result = self.env.step(action)
+        return (copy.deepcopy(observation), *rest) if result[2] or result[3] else result
+
+
+def autoreset_mode(env: AnyVectorEnv) -> AutoresetMode:
+    # The attribute comes first, since vector environments of one class share their metadata.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+
+
+def check_last_observations(env: AnyVectorEnv) -> None:
+    """Members in other processes are out of `_CopyLastObservation`'s reach, so tries one out."""
+    base = env.unwrapped
+    if autoreset_mode(env) is not AutoresetMode.SAME_STEP or not isinstance(base, AsyncVectorEnv):
+        return
+    with contextlib.closing(base.env_fns[0]()) as member:
+        observation = member.reset(seed=0)[0]
+        before = pickle.dumps(observation)
+        mask = read_mask(member, member.reset(seed=1)[1])
+        if mask is None:  # Any action will do.
+            member.step(member.action_space.sample())
+        if pickle.dumps(observation) != before:
+            raise EnvError(
+                "This environment reuses its observation array, so a same-step AsyncVectorEnv "
+                "loses each episode's last observation. Return a copy, or use another mode."
+            )
 
 
 def read_masks(env: AnyVectorEnv, infos: Mapping[str, Any]) -> list[Any]:

@@ -27,7 +27,7 @@ class Episode(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step of a batch. Each array has a row for every environment, and is never written again."""
+    """One step of a batch. Each array has a row for every environment, and never changes."""
 
     observations: Arrays
     actions: np.ndarray

@@ -42,7 +42,7 @@ class EpisodeLog:
             self._actions.popleft()
 
     def replay(self, envs: EnvBatch, latest: Arrays) -> list[int]:
-        """Plays the episodes again. Returns those that did not arrive at `latest` and their score."""
+        """Plays the episodes again. Returns those that missed `latest` or their score."""
         everyone = range(envs.size)
         if not envs.replayable:
             return list(everyone)

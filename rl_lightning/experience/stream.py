@@ -1,4 +1,4 @@
-"""A policy's training experience: collected, counted over all ranks, and shown to its normalisers."""
+"""Training experience: collected, counted over all ranks, and shown to the normalisers."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class ExperienceStream:
         progress: Progress,
         scale_rewards_at: float | None,
     ) -> None:
-        """`scale_rewards_at` is the discount with which to measure returns, if rewards are scaled."""
+        """`scale_rewards_at` is the discount of the returns that scale rewards, if any."""
         self.policy = policy
         self.ranks = ranks
         self.progress = progress
@@ -149,7 +149,7 @@ class ExperienceStream:
         return ReturnSummary.of(np.array(returns))
 
     def _refuse_endless(self, steps: Iterable[Step]) -> Iterator[Step]:
-        cure = "Give the environment a time limit with env_kwargs={'max_episode_steps': N}, or use PPO."
+        cure = "Set a time limit with env_kwargs={'max_episode_steps': N}, or use PPO."
         step_bytes = self.collector.size * self.policy.layout.row_bytes()
         seen = 0
         for count, step in enumerate(steps, 1):

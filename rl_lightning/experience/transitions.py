@@ -28,7 +28,7 @@ class Transitions(NamedTuple, Generic[Array]):
 
 def columns(batch: tuple[Any, ...]) -> list[Any]:
     """The arrays of a batch, in a fixed order."""
-    arrays = []
+    arrays: list[Any] = []
     for field in batch:
         if isinstance(field, dict):
             arrays.extend(field.values())

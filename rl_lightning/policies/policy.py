@@ -24,7 +24,7 @@ _SPACES = ("observation_space", "action_space")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicySpec:
-    """All that it takes to build a policy, and so all that a checkpoint keeps beside its weights."""
+    """All that it takes to build a policy. A checkpoint keeps it beside the weights."""
 
     observation_space: Space[Any]
     action_space: Space[Any]

@@ -94,7 +94,7 @@ class _Caller(nn.Module):
 
 
 class _Build:
-    """One build under way. A process of its own keeps the compiler's memory and noise out of ours."""
+    """One build under way. Its own process keeps the compiler's memory and noise out of ours."""
 
     def __init__(self, program: Program, cached: Path, cleanup: contextlib.ExitStack) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-lightning-")))

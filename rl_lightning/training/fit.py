@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, RichModelSummary
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from rl_lightning import seeding
 from rl_lightning.checkpoints.file import SECTION, read_checkpoint
@@ -102,7 +102,7 @@ class Fit(Session):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         state, options = self.state, self.module.options
-        state.folder = state.ranks.gather(self._folder and self._folder.path)[0]
+        state.folder = state.ranks.gather(self._folder.path if self._folder else None)[0]
         if state.stream is None or self.checkpoint_path:
             gamma = options.gamma if options.normalize_rewards else None
             state.stream = ExperienceStream(
@@ -136,7 +136,6 @@ class Fit(Session):
 
     def _start_training(self) -> None:
         module, stream, options = self.module, self.module.stream, self.module.options
-        module.policy.eval()
         self._block_began = self.progress.timesteps
         envs = module.env_source.open(module.n_envs, options.n_workers)
         self.cleanup.callback(stream.detach)
@@ -234,7 +233,7 @@ class Fit(Session):
         self.cleanup.callback(folder.release)
 
     def _arrange_callbacks(self) -> bool:
-        """Puts ours in place of the Trainer's defaults. Returns whether the run saves checkpoints."""
+        """Puts ours in place of the Trainer's defaults. Returns whether the run is saved."""
         trainer = self.trainer
         saves = bool(trainer.checkpoint_callbacks) and not trainer.fast_dev_run
         default_saver = vars(ModelCheckpoint())
@@ -259,7 +258,7 @@ class Fit(Session):
         if not math.isfinite(loss + float(norm.detach())):
             raise DivergenceError(
                 f"By step {self.progress.timesteps:,}, the loss ({loss}) or the weights were no "
-                "longer finite. No checkpoint holds them. Try a lower learning_rate, max_grad_norm, "
+                "longer finite. No checkpoint holds them. Try a lower learning_rate "
                 "or normalize_rewards."
             )
 

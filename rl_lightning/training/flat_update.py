@@ -136,7 +136,7 @@ class FlatUpdate:
 @contextlib.contextmanager
 def _watch_reads(module: Any, numbers: dict[str, float]) -> Iterator[None]:
     """A trace freezes Python's numbers, so notes those that a user's loss takes from the module."""
-    original = type(module)
+    original: Any = type(module)
 
     def read(instance: Any, name: str) -> Any:
         if name in ("progress", "trainer", "_trainer"):

@@ -93,7 +93,7 @@ def load(package: Path) -> Runner:
     single_threaded = True  # One caller at a time, which spares a lock on every call.
     loader: Any = torch._C._aoti.AOTIModelPackageLoader(
         str(package), "model", single_threaded, 1, -1
-    )  # type: ignore[call-arg]
+    )
     return loader.run
 
 

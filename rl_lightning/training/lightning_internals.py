@@ -37,9 +37,9 @@ def without_own_deprecations() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def paced_by_steps(trainer: Trainer, evaluation_due: Callable[[], bool]) -> Iterator[None]:
+def paced_by_steps(trainer: Any, evaluation_due: Callable[[], bool]) -> Iterator[None]:
     """Validates when `evaluation_due`, and not at the start or at every early stop."""
-    loop: Any = trainer.fit_loop
+    loop = trainer.fit_loop
     trainer.num_sanity_val_steps = 0
     log_every_n_steps = trainer.log_every_n_steps
     loop.epoch_loop._should_check_val_fx = lambda _: evaluation_due()
@@ -84,7 +84,7 @@ def validate_now(trainer: Trainer) -> None:
     trainer.training = True
 
 
-def open_log_gate(trainer: Trainer, is_open: bool) -> None:
+def open_log_gate(trainer: Any, is_open: bool) -> None:
     """Decides whether this batch is one whose logged values reach the loggers."""
     trainer.log_every_n_steps = int(is_open)
 
@@ -92,7 +92,8 @@ def open_log_gate(trainer: Trainer, is_open: bool) -> None:
 def flush_logs(trainer: Trainer) -> None:
     """Writes this batch's values now, so before any checkpoint, and never again."""
     connector = trainer._logger_connector
-    if connector.should_update_logs and connector.callback_metrics is not None:
+    if connector.should_update_logs:
+        connector._callback_metrics.update(connector.metrics["callback"])
         connector.log_metrics(connector.metrics["log"])
         for result in (trainer._results or {}).values():
             result._forward_cache = None
@@ -101,7 +102,7 @@ def flush_logs(trainer: Trainer) -> None:
 def checkpoint_to_load() -> Path | None:
     """The `ckpt_path` of the call in progress.
 
-    The Trainer publishes it only after its loggers have made a folder, which a resumed run must not.
+    The Trainer publishes it only once its loggers have made a folder, which a resume must not.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not Trainer._run.__code__:

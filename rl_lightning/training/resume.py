@@ -113,8 +113,8 @@ def check_resumable(module: "RLModule", checkpoint: Checkpoint, path: PathLike) 
     if saved_ranks != ranks:
         raise CheckpointError(
             f"{path} was written by {saved_ranks} rank(s), each with environments of its own, so "
-            f"{ranks} cannot resume it. Use the same number of devices, or start a new run from its "
-            "weights with init_from."
+            f"{ranks} cannot resume it. Use the same number of devices, or start a new run from "
+            "its weights with init_from."
         )
     changes = changed_options(module, checkpoint)
     fixed = {name: changes[name] for name in module.options.fixed_on_resume if name in changes}

@@ -78,7 +78,7 @@ class RunFolder:
         for logger, root in zip(loggers, roots, strict=True):
             if root == roots[0]:
                 lightning_internals.point_logger_at(logger, self.path)
-                if isinstance(logger, CSVLogger) and not self.is_new:
+                if isinstance(logger, CSVLogger):
                     _carry_over_rows(logger, resumed_at)
         if resumed_at is not None:
             for events in self.path.glob("events.out.tfevents.*"):
@@ -135,7 +135,7 @@ def _drop_events_after(path: Path, step: int) -> None:
 
 
 def _carry_over_rows(logger: CSVLogger, step: int | None) -> None:
-    """A CSVLogger deletes the file that it finds, so hands it the rows to write again."""
+    """A CSVLogger warns of a folder in use and deletes its file, so gets the rows to write again."""
     path = Path(logger.log_dir, "metrics.csv")
     rows: list[Any] = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
     with warnings.catch_warnings(action="ignore"):

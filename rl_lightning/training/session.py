@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -37,7 +37,7 @@ class Session(Callback):
 
     def __init__(self, module: "RLModule") -> None:
         self.module = module
-        self.trainer = module.trainer
+        self.trainer: Any = module.trainer  # Its settings are attributes that it does not declare.
         self.state = module.run_state
         self.cleanup = contextlib.ExitStack()
         self._evaluator: Evaluator | None = None
@@ -53,6 +53,7 @@ class Session(Callback):
         self.cleanup.callback(setattr, self.module, "session", None)
         self.cleanup.enter_context(lightning_internals.without_own_deprecations())
 
+        self.module.policy.eval()  # Only the loss runs in training mode.
         install_checkpoint_io(trainer)
         if trainer.precision not in _PRECISIONS:
             raise OptionError(

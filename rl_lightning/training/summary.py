@@ -13,7 +13,6 @@ from rl_lightning.training import resume
 from rl_lightning.training.pacing import Pacing
 from rl_lightning.training.run_folder import BEST, LAST
 
-
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
 

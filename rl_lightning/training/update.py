@@ -1,10 +1,10 @@
 """One gradient step on a module's `loss`, taken through Lightning's own backward and step."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
@@ -26,13 +26,13 @@ def report_of(loss: Loss) -> tuple[list[str], Tensor]:
 class LightningUpdate:
     """Serves every network, optimiser, precision, device and number of ranks."""
 
-    def __init__(self, module: LightningModule, ranks: Ranks, max_grad_norm: float | None) -> None:
+    def __init__(self, module: Any, ranks: Ranks, max_grad_norm: float | None) -> None:
         self.names: list[str] = []
         """What the entries of a report are."""
-        self._module: Any = module
+        self._module = module
         self._ranks = ranks
         self._max_grad_norm = max_grad_norm
-        self._optimizer: Any = module.optimizers()
+        self._optimizer = module.optimizers()
         self._weights = [
             weight for group in self._optimizer.param_groups for weight in group["params"]
         ]
@@ -82,7 +82,7 @@ class LightningUpdate:
 
 
 @contextlib.contextmanager
-def learning_mode(module: Any) -> Any:
+def learning_mode(module: Any) -> Iterator[None]:
     """Only a user's encoder can have layers, such as BatchNorm, that learn and act differently."""
     encoder = module.policy.encoder.custom
     if encoder is None:

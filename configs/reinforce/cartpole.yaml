@@ -1,0 +1,8 @@
+# REINFORCE on CartPole-v1, with a baseline and eight episodes an update.
+model:
+  class_path: REINFORCEModule
+  init_args:
+    env: CartPole-v1
+    total_timesteps: 200_000
+    n_eval_episodes: 20
+    eval_freq: 25_000

@@ -1,0 +1,60 @@
+"""Run by each rank of `test_processes.py`. It saves what that test then compares."""
+
+import dataclasses
+
+import torch
+from helpers import fit, small
+from lightning import Callback
+from toy_envs import ByRank
+
+from rl_lightning import Loss, PPOModule
+
+
+class RankOneVetoes(PPOModule):
+    def loss(self, batch):
+        return super().loss(batch)._replace(veto=torch.tensor(self.global_rank == 1))
+
+
+class GradientIsRankPlusOne(PPOModule):
+    def loss(self, batch):
+        return Loss((self.global_rank + 1) * next(self.parameters()).sum(), {})
+
+
+class RankOneStops(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_rank == 1
+
+
+ONE_UPDATE = dict(total_timesteps=1, n_epochs=1, batch_size=None, max_grad_norm=None)
+CASES = {
+    "dqn": ("dqn", dict(normalize_observations=True, normalize_rewards=True)),
+    "reinforce": ("reinforce", {}),
+    "target_kl": ("ppo", dict(target_kl=1e-5, learning_rate=0.01)),
+    "veto": ("ppo", dict(cls=RankOneVetoes)),
+    "gradient": ("ppo", dict(cls=GradientIsRankPlusOne, **ONE_UPDATE)),
+    "threshold": ("ppo", dict(reward_threshold=6)),
+    "solved": ("ppo", dict(reward_threshold=5)),
+    "one stops": ("ppo", {}),
+}
+
+results = {}
+for name, (algorithm, options) in CASES.items():
+    envs = []
+
+    def make(envs=envs):
+        envs.append(ByRank())
+        return envs[-1]
+
+    module = small(algorithm, make, **options)
+    callbacks = [RankOneStops()] if name == "one stops" else []
+    fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name, callbacks=callbacks)
+    moments = [state["exp_avg"].flatten()[0] for state in module.run_state.optimizer.state.values()]
+    results[name] = {
+        "seeds": [seed for env in envs[1:] for seed in env.seeds],
+        "shared": {
+            "weights": module.state_dict(),
+            "progress": dataclasses.asdict(module.progress),
+            "first moment": moments[0] if moments else None,
+        },
+    }
+torch.save(results, f"rank{module.ranks.index}.pt")

@@ -1,0 +1,196 @@
+"""The compiled path gives the eager path's results, or steps aside and says why.
+
+A build takes many seconds, so the tests keep to a few networks, and one worker runs them all.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LAST, RUN, StopAt, assert_same, assert_same_run, curves, fit, quiet_fit, small
+from lightning import Callback
+from torch import nn
+from toy_envs import Recall
+
+from rl_lightning import PPOModule
+from rl_lightning.training import compiler
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++"),
+    pytest.mark.xdist_group("builds"),
+]
+
+FALLING = {"start": 2e-3, "end": 0}
+
+
+class PenalisedPPO(PPOModule):
+    """A user's own loss."""
+
+    def __init__(self, env, *, penalty=0.5, **options):
+        super().__init__(env, **options)
+        self.penalty = penalty
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss._replace(value=loss.value + self.penalty * loss.diagnostics["approx_kl"])
+
+
+CASES = {
+    "dqn": ("dqn", "Taxi-v4", dict(layer_norm=True, normalize_rewards=True, tau=0.5)),
+    "ppo": (
+        "ppo",
+        "Pendulum-v1",
+        # 34 rows leave a last minibatch of 2, which runs eagerly.
+        dict(cls=PenalisedPPO, n_steps=17, target_kl=5e-4, clip_range_vf=0.2, ent_coef=FALLING,
+             optimizer="torch.optim.AdamW"),
+    ),
+    "reinforce": ("reinforce", "CartPole-v1", dict(ent_coef=0.01)),
+    "recurrent": ("ppo", Recall, dict(recurrent=True, sequence_length=4, memory_size=8)),
+}  # fmt: skip
+
+
+def build(case, **changes):
+    algorithm, env, options = CASES[case]
+    return small(algorithm, env, **{"learning_rate": FALLING, **options, **changes})
+
+
+class SeesEveryStep(Callback):
+    """Sends updates through Lightning's own backward and the optimiser's own step."""
+
+    steps = 0
+
+    def on_before_optimizer_step(self, *_):
+        self.steps += 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_all_paths_agree(case, capsys):
+    listener = SeesEveryStep()
+    stock = fit(build(case), callbacks=[listener], default_root_dir="stock")
+    eager = fit(build(case), default_root_dir="eager")
+    compiled = fit(build(case, compile=True), default_root_dir="compiled")
+    assert "compiled acting and updates" in capsys.readouterr().out
+
+    moved = (build(case).policy.state_dict(), stock.policy.state_dict())
+    assert any(not torch.allclose(moved[0][name], moved[1][name], atol=1e-3) for name in moved[0])
+    expected = curves("stock" / RUN)
+    for module, root in ((eager, "eager"), (compiled, "compiled")):
+        torch.testing.assert_close(module.state_dict(), stock.state_dict(), atol=1e-4, rtol=1e-4)
+        assert module.trainer.global_step == module.num_updates == listener.steps
+        logged = curves(root / RUN)
+        assert logged.keys() == expected.keys()
+        for tag in ("train/loss", "train/episode_return"):
+            assert dict(logged[tag]) == pytest.approx(dict(expected[tag]), rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_compiled_run_resumes_bit_for_bit(case, capsys):
+    fit(build(case, compile=True), default_root_dir="unbroken")
+    fit(build(case, compile=True), callbacks=[StopAt(250)])
+    fit(build(case, compile=True), LAST)
+    assert capsys.readouterr().out.count("compiled acting and updates") == 3
+    assert_same_run(RUN, "unbroken" / RUN)
+
+
+def test_one_build_serves_every_seed_rate_and_coefficient(capsys):
+    quiet_fit(build("ppo", compile=True))
+    capsys.readouterr()
+    changes = dict(seed=7, learning_rate=0, clip_range=0.1, vf_coef=1, gamma=0.5, max_grad_norm=3)
+    module = build("ppo", compile=True, target_kl=9, ent_coef=0.2, **changes)
+    before = [weight.clone() for weight in module.parameters()]
+    quiet_fit(module)
+    printed = capsys.readouterr().out
+    assert "compiled acting and updates" in printed
+    assert "Compiling" not in printed
+    assert_same([weight.detach() for weight in module.parameters()], [w.detach() for w in before])
+
+
+def test_another_constant_in_the_loss_is_another_build(monkeypatch):
+    keys = []
+
+    def only_note_keys(programs):
+        keys.append(compiler._cache_path(programs["Updating"]))
+        return {}
+
+    monkeypatch.setattr(compiler, "compile_programs", only_note_keys)
+    for changes in ({}, {"seed": 3}, {"penalty": 0.25}, {"activation": "relu"}):
+        quiet_fit(build("ppo", compile=True, total_timesteps=1, **changes))
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3
+
+
+def test_a_damaged_build_is_made_again_with_the_same_result(monkeypatch, capsys):
+    first = quiet_fit(build("reinforce", compile=True))
+    shutil.copytree(os.environ["RL_LIGHTNING_CACHE"], "cache")
+    monkeypatch.setenv("RL_LIGHTNING_CACHE", "cache")
+    for package in Path("cache").iterdir():
+        package.write_bytes(package.read_bytes()[:1000])
+    capsys.readouterr()
+    second = quiet_fit(build("reinforce", compile=True))
+    assert "Compiling" in capsys.readouterr().out
+    assert_same(first.state_dict(), second.state_dict())
+
+
+def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
+    class Anneal(Callback):
+        def on_train_batch_start(self, _, module, *__):
+            module.penalty = 0.5 if module.num_timesteps < 100 else 500.0
+
+    eager, compiled = (
+        quiet_fit(build("ppo", compile=c), callbacks=[Anneal()]) for c in (False, True)
+    )
+    assert "the loss reads `penalty`, which changed" in capsys.readouterr().out
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+class ReadsCounter(PenalisedPPO):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss._replace(value=loss.value * min(1, self.num_timesteps / 100))
+
+
+class Branches(PenalisedPPO):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss if loss.value > 0 else loss._replace(value=2 * loss.value)
+
+
+class LeavesTorch(PenalisedPPO):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss._replace(value=loss.value * float(abs(batch.returns.numpy()).max()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "reason"),
+    [
+        ({"cls": ReadsCounter}, {}, "reads a counter"),
+        ({"cls": Branches}, {}, "reads a tensor's value"),
+        ({"cls": LeavesTorch}, {}, "cannot be traced"),
+        ({"encoder": lambda space: nn.Dropout(0.1)}, {}, "draws random numbers"),
+        ({"optimizer": torch.optim.SGD}, {}, "only plain Adam"),
+        ({}, {"precision": "bf16-mixed"}, "only precision 32"),
+        ({}, {"callbacks": [SeesEveryStep()]}, "SeesEveryStep.on_before_optimizer_step"),
+    ],
+)
+def test_what_cannot_compile_runs_eagerly_and_says_so(changes, arguments, reason, capsys):
+    module = quiet_fit(build("ppo", compile=True, total_timesteps=60, **changes), **arguments)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "eagerly" in line)
+    assert line.startswith("Updating eagerly, because")
+    assert reason in line
+    assert module.num_updates > 0
+
+
+def test_without_a_compiler_even_a_warm_cache_is_not_used(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    module = quiet_fit(build("dqn", compile=True))
+    assert "Training eagerly, because there is no C++ compiler" in capsys.readouterr().out
+    assert_same(module.state_dict(), quiet_fit(build("dqn")).state_dict())
+
+
+@pytest.mark.parametrize(("total_timesteps", "compiles"), [(600, False), (10**6, True)])
+def test_auto_decides_from_the_planned_work(total_timesteps, compiles, capsys):
+    quiet_fit(build("dqn", compile="auto", total_timesteps=total_timesteps), max_steps=1)
+    assert ("compiled" in capsys.readouterr().out) == compiles

@@ -1,0 +1,192 @@
+"""What the collector and the replay hold."""
+
+import contextlib
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from helpers import ALGORITHMS, assert_same, curves, fit, quiet_fit, small
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_envs import Counter, Masked, MaskedByMethod
+
+from rl_lightning.errors import EnvError
+from rl_lightning.experience.replay import ReplayBuffer
+from rl_lightning.experience.transitions import Transitions, map_columns
+
+
+def numbered(start, count):
+    numbers = np.arange(start, start + count)
+    observations = np.float32(numbers[:, None].repeat(3, axis=1))
+    return Transitions(
+        {"observation": observations}, numbers, np.float32(-numbers),
+        {"observation": observations + 1}, numbers % 2 == 0, numbers % 3 == 0,
+    )  # fmt: skip
+
+
+def empty_replay(capacity):
+    return ReplayBuffer(capacity, map_columns(torch.tensor, numbered(0, 1)))
+
+
+def everything_in(replay):
+    return replay.sample(len(replay), np.random.default_rng(0))
+
+
+def test_replay_is_first_in_first_out_and_uniform():
+    replay, source = empty_replay(100), np.random.default_rng(0)
+    for number in range(160):
+        replay.add(numbered(number, 1))
+        if number == 9:
+            assert sorted(everything_in(replay).actions.tolist()) == list(range(10))
+    assert len(replay) == 100
+    batches = [replay.sample(4, source) for _ in range(5000)]
+    assert batches[0].observations["observation"].shape == (4, 3)
+    assert batches[0].actions.shape == batches[0].rewards.shape == (4,)
+    assert all(len(batch.actions.unique()) == 4 for batch in batches)
+    numbers, counts = torch.cat([batch.actions for batch in batches]).unique(return_counts=True)
+    assert numbers.tolist() == list(range(60, 160))
+    assert ((counts - 200) ** 2 / 200).sum() < 149  # Chi-squared, 99 degrees, p = 0.001.
+
+
+@given(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, max_size=8))
+def test_replay_holds_the_newest_whole_rows(capacity, sizes):
+    replay, total = empty_replay(capacity), 0
+    for size in sizes:
+        replay.add(numbered(total, size))
+        total += size
+    held = everything_in(replay)
+    in_order = map_columns(lambda column: column[held.actions.argsort()], held)
+    assert_same(in_order, numbered(max(0, total - capacity), min(total, capacity)))
+
+
+def vector(kind, mode, make):
+    return kind([make] * 3, autoreset_mode=mode, copy=False)
+
+
+VECTOR_MODES = {
+    "ours": lambda make: (make, {"n_envs": 3}),
+    "workers": lambda make: (make, {"n_envs": 3, "n_workers": 2}),
+    "instance": lambda make: (make(), {"n_envs": 3}),
+    **{
+        mode.value: lambda make, mode=mode: (vector(SyncVectorEnv, mode, make), {})
+        for mode in AutoresetMode
+    },
+    "async": lambda make: (vector(AsyncVectorEnv, AutoresetMode.NEXT_STEP, make), {}),
+    "vector function": lambda make: (lambda: vector(SyncVectorEnv, "SameStep", make), {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("mode", VECTOR_MODES)
+@pytest.mark.parametrize(("ending", "reuse_array"), [("terminated", False), ("truncated", True)])
+def test_every_transition_counts_up_by_one(mode, ending, reuse_array):
+    env, options = VECTOR_MODES[mode](functools.partial(Counter, 3, ending, reuse_array))
+    module = fit(small("dqn", env, buffer_size=50, train_freq=2, total_timesteps=200, **options))
+    held = everything_in(module.replay)
+    before, after = (
+        each["observation"][:, 0] for each in (held.observations, held.next_observations)
+    )
+    assert len(before) == 50
+    assert before.unique().tolist() == [0, 1, 2]
+    assert (after == before + 1).all()
+    assert (held.terminated == ((after == 3) & (ending == "terminated"))).all()
+    for tag in ("train/episode_length", "train/episode_return", "eval/episode_length"):
+        assert {value for _, value in curves()[tag]} == {3}
+    if isinstance(env, AsyncVectorEnv):
+        env.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_vector_environment_that_would_lose_last_observations_is_refused():
+    env = vector(AsyncVectorEnv, "SameStep", functools.partial(Counter, reuse_array=True))
+    with contextlib.closing(env), pytest.raises(EnvError, match="reuses its observation array"):
+        small("dqn", env)
+
+
+@pytest.mark.parametrize("mode", ["ours", *(mode.value for mode in AutoresetMode)])
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce"])
+def test_rollouts_hold_real_steps_in_order(algorithm, mode):
+    lengths = iter([2, 3, 5] * 9)
+    env, options = VECTOR_MODES[mode](lambda: Counter(next(lengths)))
+    module, blocks = small(algorithm, env, total_timesteps=150, eval_freq=0, **options), []
+    learn = module.learn
+    module.learn = lambda block: (blocks.append(block), learn(block))
+    quiet_fit(module)
+    assert sum(len(block.actions) for block in blocks) == module.num_timesteps
+    for block in blocks:
+        before, after = block.observations["observation"], block.next_observations["observation"]
+        assert (after == before + 1).all()
+        assert (before[1:] == after[:-1])[~block.ends[:-1]].all()
+        if algorithm == "reinforce":
+            assert sorted(after[block.ends, 0].tolist()) == [2, 3, 5]
+            assert len(before) == 10
+
+
+def test_a_native_vector_environment_trains_and_is_left_open():
+    env = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
+    module = quiet_fit(small("dqn", env, buffer_size=1000))
+    held = everything_in(module.replay)
+    assert (held.rewards == 1).all()  # The step that only resets pays 0.
+    assert module.progress.last_evaluation > 0
+    assert not env.closed
+
+
+def test_replayed_stacks_are_those_that_the_policy_saw():
+    module = quiet_fit(small("dqn", lambda: Counter(4), frame_stack=3))
+    held = everything_in(module.replay)
+    stacks = (
+        each["observation"][..., 0].tolist() for each in (held.observations, held.next_observations)
+    )
+    assert {(*before, *after) for before, after in zip(*stacks, strict=True)} == {
+        (0, 0, 0, 0, 0, 1),
+        (0, 0, 1, 0, 1, 2),
+        (0, 1, 2, 1, 2, 3),
+        (1, 2, 3, 2, 3, 4),
+    }
+
+
+@pytest.mark.parametrize("make", [Masked, MaskedByMethod])
+@pytest.mark.parametrize("mode", ["ours", "workers", *(mode.value for mode in AutoresetMode)])
+def test_masks_are_found_in_any_mode(make, mode):
+    env, options = VECTOR_MODES[mode](make)  # It asserts that it gets no forbidden action.
+    held = everything_in(quiet_fit(small("dqn", env, total_timesteps=100, **options)).replay)
+    masks = held.observations["action_mask"]
+    assert (masks.sum(1) == 2).all()
+    assert masks.gather(1, held.actions[:, None]).all()
+
+
+def test_no_two_episodes_share_a_seed():
+    envs = []
+
+    def make():
+        envs.append(Counter())
+        return envs[-1]
+
+    for seed in (0, 1):
+        module = small("ppo", make, seed=seed, n_envs=4, n_eval_episodes=4)
+        envs.pop()  # It was only inspected.
+        quiet_fit(module)
+    seeds = [seed for env in envs for seed in env.seeds]
+    assert len(envs) == 16
+    assert len(set(seeds)) == len(seeds) > 400
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_one_seed_gives_one_result(algorithm):
+    first, again, other = (
+        quiet_fit(small(algorithm, seed=seed)).state_dict() for seed in (1, 1, 2)
+    )
+    assert_same(first, again)
+    with pytest.raises(AssertionError):
+        assert_same(first, other)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_workers_change_no_result(algorithm):
+    options = dict(n_envs=3, total_timesteps=300, n_eval_episodes=3)
+    alone, shared = (quiet_fit(small(algorithm, n_workers=count, **options)) for count in (0, 2))
+    assert_same(alone.state_dict(), shared.state_dict())
+    assert alone.progress == shared.progress
