@@ -16,6 +16,10 @@ from rl_lightning.training.resume import options_not_given
 DEFAULT_CONFIG = "ppo/cartpole"
 
 _SECTIONS = ("model", "trainer", "seed_everything", "ckpt_path")
+_OWN_FLAGS = (
+    "config", "model", "ckpt_path", "seed_everything",
+    "trainer.max_steps", "trainer.min_steps",  # LightningCLI would refuse 1e6 for these.
+)  # fmt: skip
 _TEXT_OPTIONS = ("env", "eval_env", "init_from")
 _LIMITS = ("max_time", "max_steps", "max_epochs")
 """Trainer settings that a resumed run does not inherit: they are why it stopped."""
@@ -112,12 +116,7 @@ def _take_own_flags(arguments: Sequence[str], settings: Settings) -> Iterator[tu
             settings.other_flags.append("--help")
             if name := value or next(words, ""):
                 yield "model", name
-        elif word.startswith("-") and key.partition(".")[0] in (
-            "config",
-            "model",
-            "ckpt_path",
-            "seed_everything",
-        ):
+        elif word.startswith("-") and (key.partition(".")[0] in _OWN_FLAGS or key in _OWN_FLAGS):
             if not has_value and (value := next(words, "--")).startswith("--"):
                 raise OptionError(f"--{key} needs a value.")
             yield key, value

@@ -162,7 +162,7 @@ def _build_trainer(arguments: dict[str, Any]) -> Trainer:
         )
     try:
         return Trainer(**arguments)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, TypeError, ValueError) as error:
         raise OptionError(str(error)) from None
 
 

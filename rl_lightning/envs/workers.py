@@ -36,9 +36,12 @@ class WorkerEnvs(EnvBatch):
         self.size = size
         shares = np.array_split(np.arange(size), min(n_workers, size))
         self._workers = [_Worker(range(share[0], share[-1] + 1)) for share in shares]
+        # The workers' global generators follow from ours, which must not move.
+        seeds = np.random.RandomState()
+        seeds.set_state(np.random.get_state())
         try:
             for worker in self._workers:
-                worker.send(cloudpickle.dumps(build), len(worker.indices), np.random.randint(2**31))
+                worker.send(cloudpickle.dumps(build), len(worker.indices), seeds.randint(2**31))
             for worker in self._workers:
                 worker.receive()
         except BaseException:

@@ -131,7 +131,10 @@ class Policy(nn.Module, ABC):
 
     def _tensors(self, arrays: Arrays) -> Tensors:
         device = self.device
-        return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        # A copy, since the last bit of a product can depend on how memory is aligned.
+        return {
+            name: torch.from_numpy(array).to(device, copy=True) for name, array in arrays.items()
+        }
 
     def _arrays(self, observation: Any, action_mask: Any) -> Arrays:
         raw = self.layout.stack([observation], [None])

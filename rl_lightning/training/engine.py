@@ -60,14 +60,6 @@ class Engine:
         if stream.progress.loss_is_variable:
             self._obstacle = Uncompilable("the loss reads a number that changes")
 
-    @property
-    def compiled_parts(self) -> list[str]:
-        parts = {
-            "acting": self._stream.actor.compiled,
-            "updates": getattr(self._step, "runner", None),
-        }
-        return [name for name, compiled in parts.items() if compiled is not None]
-
     def compile(self, setting: Literal["auto"] | bool, workload: Workload) -> None:
         """Compiles what can be, if `setting` asks for it or the workload repays the build."""
         module, actor, step = self._module, self._stream.actor, self._step
@@ -98,6 +90,13 @@ class Engine:
                 actor.compiled = functools.partial(result, programs[name].inputs)
             elif isinstance(step, FlatUpdate):
                 step.runner = result
+        runners = {"acting": actor.compiled, "updates": getattr(step, "runner", None)}
+        if parts := [name for name, runner in runners.items() if runner is not None]:
+            say(f"Training with compiled {' and '.join(parts)}.")
+
+    def close(self) -> None:
+        if isinstance(self._step, FlatUpdate):
+            self._step.release()
 
     def update(self, batch: Any) -> bool:
         """One gradient step. False if the loss vetoed it."""

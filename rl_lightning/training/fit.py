@@ -54,6 +54,9 @@ class Fit(Session):
         self._folder: RunFolder | None = None
         self._rate_at = as_function(options.learning_rate)
         self._scheduled_at = -1
+        self._has_compiled = False
+        self._interval = 0.0, 0
+        """The time and the step from which the next point of speed is measured."""
         self._changes: dict[str, Any] = {}
         self._resumed_at: int | None = None
         self._generators: dict[str, Any] | None = None
@@ -141,9 +144,10 @@ class Fit(Session):
         self.cleanup.callback(stream.detach)
         lost = sum(map(len, self.state.ranks.gather(stream.attach(envs))))
         self.engine = Engine(module, stream)
-        with isolate_rng(include_cuda=False):
-            self.engine.compile(options.compile, module.workload())
-        say(summary.opening(module, self.engine.compiled_parts, self._changes, lost))
+        self.cleanup.callback(self.engine.close)
+        say(summary.opening(module, self._changes, lost))
+        if self.progress.updates:
+            self._compile()
 
         if "learning_rate" in self._changes:
             self._set_learning_rate()
@@ -155,12 +159,23 @@ class Fit(Session):
         if self.pacing.evaluation_due():  # The checkpoint fell between a block and its evaluation.
             lightning_internals.validate_now(self.trainer)
 
+    def _compile(self) -> None:
+        """Waits until the first update, so that a faulty environment fails without a build."""
+        assert self.engine is not None
+        self._has_compiled = True
+        with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
+            self.engine.compile(self.module.options.compile, self.module.workload())
+
     # During a block.
 
     def learning_rate(self) -> float:
         return self._rate_at(self.progress.timesteps / self.pacing.total_timesteps)
 
     def update(self, batch: Any) -> bool:
+        if not self._has_compiled:
+            began = time.perf_counter()
+            self._compile()
+            self._interval = self._interval[0] + time.perf_counter() - began, self._interval[1]
         if self._scheduled_at != self.progress.timesteps:
             self._scheduled_at = self.progress.timesteps
             self.module.coefficients.advance(self.progress.timesteps / self.pacing.total_timesteps)

@@ -95,6 +95,11 @@ class FlatUpdate:
         batch_columns = columns(example)
         return Program(step, self._state + batch_columns, len(batch_columns) if any_rows else 0)
 
+    def release(self) -> None:
+        """Gives each weight its own memory again, aligned as in a policy that is loaded."""
+        for weight in self._weights:
+            weight.data = weight.data.clone()
+
     def changed_number(self) -> str | None:
         """An attribute of the module that the build took for a constant, and that has changed."""
         for name, value in self._numbers_read.items():

@@ -40,6 +40,9 @@ class StepProgressBar(ProgressBar):
                 unit_scale=True,
                 bar_format=_FORMAT,
                 dynamic_ncols=True,
+                mininterval=0,
+                miniters=1,
+                smoothing=0.1,
             )
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -65,8 +68,10 @@ class StepProgressBar(ProgressBar):
             facts.append(f"return {statistics.fmean(progress.recent_scores):.1f}")
         if progress.best_evaluation is not None:
             facts.append(f"best eval {progress.best_evaluation:.1f}")
-        self._bar.n, self._bar.total = progress.timesteps, max(total, progress.timesteps)
-        self._bar.set_postfix_str(", ".join(facts))
+        self._bar.total = max(total, progress.timesteps)
+        self._bar.set_postfix_str(", ".join(facts), refresh=False)
+        if not self._bar.update(progress.timesteps - self._bar.n):
+            self._bar.refresh()
         # In a log file every redraw stays.
         self._next_draw = time.monotonic() + (0.1 if sys.stderr.isatty() else 5.0)
 

@@ -17,15 +17,13 @@ if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
 
 
-def opening(module: "RLModule", compiled: list[str], changes: Mapping[str, Any], lost: int) -> str:
+def opening(module: "RLModule", changes: Mapping[str, Any], lost: int) -> str:
     """`changes` are the options that differ from a resumed checkpoint's. `lost` counts the
     environments whose episode in progress could not be restored."""
     env = module.hparams["env"]
     ranks = f" on each of {module.ranks.count} ranks" if module.ranks.count > 1 else ""
-    lines = [
-        f"{type(module).__name__} on {env}: {module.n_envs} environment(s){ranks}, "
-        f"{module.device.type}, {'compiled ' + ' and '.join(compiled) if compiled else 'eager'}."
-    ]
+    where = f"{module.n_envs} environment(s){ranks}, {module.device.type}"
+    lines = [f"{type(module).__name__} on {env}: {where}."]
     if module.num_timesteps:
         changed = "".join(f", {name}={new}" for name, (_, new) in changes.items())
         lines.append(f"Resuming at step {module.num_timesteps:,}{changed}.")
