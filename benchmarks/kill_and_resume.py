@@ -1,4 +1,4 @@
-"""Kills a run with SIGKILL again and again, resumes it each time, and compares it with an unbroken one.
+"""Kills and resumes a run again and again, then compares it with an unbroken one.
 
     python benchmarks/kill_and_resume.py --kills 100
 

@@ -296,8 +296,14 @@ def test_values_are_in_the_environments_own_rewards():
 
 
 def test_schedules_reach_the_optimiser_and_the_loss():
-    module = small("ppo", total_timesteps=128, log_freq=32, learning_rate="lin_0.004",
-                   clip_range=lambda left: 0.4 * left, ent_coef={"start": 0, "end": 0.08})  # fmt: skip
+    module = small(
+        "ppo",
+        total_timesteps=128,
+        log_freq=32,
+        learning_rate="lin_0.004",
+        clip_range=lambda left: 0.4 * left,
+        ent_coef={"start": 0, "end": 0.08},
+    )
     seen, loss = [], module.loss
 
     def note(batch):

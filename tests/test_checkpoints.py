@@ -204,7 +204,8 @@ def test_trainer_settings_cannot_smuggle_code_in(settings, local_module):
 
 def test_the_short_list_needs_no_consent():
     flags = [
-        "--model.wrappers=[{class_path: gymnasium.wrappers.TimeLimit, init_args: {max_episode_steps: 9}}]",
+        "--model.wrappers.class_path=gymnasium.wrappers.TimeLimit",
+        "--model.wrappers.init_args.max_episode_steps=9",
         "--model.optimizer=torch.optim.AdamW",
         "--trainer.callbacks=LearningRateMonitor",
         "--trainer.logger=CSVLogger",
@@ -299,7 +300,7 @@ def test_a_large_replay_is_never_held_twice():
 
     for mode in ("save", "resume"):
         peak, resting = measure(mode)
-        assert 800e6 < resting
+        assert resting > 800e6
         assert peak < resting + 80e6
     peak, _ = measure("policy")
     assert peak < resting - 700e6

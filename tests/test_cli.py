@@ -82,9 +82,16 @@ def test_flags_beat_configs_wherever_they_stand(capsys):
         "model: {gamma: 0.5, tau: 0.5}\ntrainer: {max_steps: 5, devices: 1}"
     )
     config = printed_config(
-        capsys, "--model.init_args.gamma=0.25", "--trainer.max_steps", "7",
-        "--config", "dqn/cartpole", "-c", "more.yaml", "--model.learning_rate.end=1e-5",
-    )  # fmt: skip
+        capsys,
+        "--model.init_args.gamma=0.25",
+        "--trainer.max_steps",
+        "7",
+        "--config",
+        "dqn/cartpole",
+        "-c",
+        "more.yaml",
+        "--model.learning_rate.end=1e-5",
+    )
     options = config["model"]["init_args"]
     assert (options["gamma"], options["tau"], options["loss"]) == (0.25, 0.5, "mse")
     assert (options["learning_rate"]["start"], options["learning_rate"]["end"]) == (1e-3, 1e-5)
@@ -115,17 +122,23 @@ trainer:
 @pytest.mark.parametrize(
     "text",
     [
-        CLEAN.replace("1000000", "1e6").replace("250000", "2.5e5").replace("10000\n", "1e4\n").encode(),
+        CLEAN.replace("1000000", "1e6")
+        .replace("250000", "2.5e5")
+        .replace("10000\n", "1e4\n")
+        .encode(),
         CLEAN.replace("1000000", "1_000_000").replace("0.0003", "3e-4").encode(),
         CLEAN.replace("1000000", "1000000.0").replace("0.0003", "'3E-4'").encode(),
         CLEAN.replace("1000000", "'1e6'").replace(": 100\n", ": 0100\n").encode(),
         CLEAN.replace("[64]", "64").replace("true", "yes").encode(),
-        CLEAN.replace("DQNModule", "rl_lightning.DQNModule").replace("  init_args:\n", "").replace("    ", "  ").encode(),
+        CLEAN.replace("DQNModule", "rl_lightning.DQNModule")
+        .replace("  init_args:\n", "")
+        .replace("    ", "  ")
+        .encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
     ],
     ids=range(8),
-)  # fmt: skip
+)
 def test_configs_as_people_write_them(text, capsys):
     Path("clean.yaml").write_text(CLEAN)
     Path("my config é.yaml").write_bytes(text)

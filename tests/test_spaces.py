@@ -32,7 +32,10 @@ def picture(shape, dtype=np.uint8, bright=255):
 OBSERVATIONS = {
     "vector": (spaces.Box(-2, 2, (2,), np.float64), [np.array([1.0, 0]), np.array([-1.0, 0])]),
     "scalar": (spaces.Box(-1, 1, ()), [np.float32(-1), np.float32(1)]),
-    "matrix": (spaces.Box(-9, 9, (2, 2), np.int16), [np.int16([[1, 0], [0, 1]]), np.int16([[0, 1], [1, 0]])]),
+    "matrix": (
+        spaces.Box(-9, 9, (2, 2), np.int16),
+        [np.int16([[1, 0], [0, 1]]), np.int16([[0, 1], [1, 0]])],
+    ),
     "bytes": (spaces.Box(0, 255, (2,), np.uint8), [np.uint8([3, 0]), np.uint8([0, 3])]),
     "channels last": picture((36, 40, 3)),
     "channels first": picture((2, 36, 36)),
@@ -40,13 +43,19 @@ OBSERVATIONS = {
     "float grid": picture((2, 4, 4), np.float32, bright=1),
     "discrete": (spaces.Discrete(2, start=10), [10, 11]),
     "many": (spaces.Discrete(5000, start=-7), [-7, 4992]),
-    "multi-discrete": (spaces.MultiDiscrete([2, 3], start=[10, -1]), [np.array([10, 1]), np.array([10, -1])]),
-    "multi-binary": (spaces.MultiBinary([2, 2]), [np.int8([[0, 1], [0, 0]]), np.int8([[0, 0], [1, 0]])]),
+    "multi-discrete": (
+        spaces.MultiDiscrete([2, 3], start=[10, -1]),
+        [np.array([10, 1]), np.array([10, -1])],
+    ),
+    "multi-binary": (
+        spaces.MultiBinary([2, 2]),
+        [np.int8([[0, 1], [0, 0]]), np.int8([[0, 0], [1, 0]])],
+    ),
     "nested": (
         spaces.Dict(a=spaces.Box(0, 1, (1,)), b=spaces.Tuple([spaces.Dict(c=spaces.Discrete(2))])),
         [{"a": np.float32([0.5]), "b": ({"c": cue},)} for cue in (0, 1)],
     ),
-}  # fmt: skip
+}
 ACTIONS = {
     "box": (spaces.Box(1000, 1004, (2, 1)), [[[1001], [1003]], [[1003], [1001]]]),
     "unbounded box": (spaces.Box(-np.inf, np.inf, (1,)), [[-1], [1]]),
@@ -110,8 +119,19 @@ def test_multi_discrete_masks(mask):
     [({"recurrent": True, "sequence_length": 8}, True), ({"frame_stack": 4}, True), ({}, False)],
 )
 def test_memory_recalls_what_a_plain_policy_cannot(options, remembers):
-    module = small("ppo", Recall, n_envs=8, n_steps=18, batch_size=48, learning_rate=5e-3,
-                   total_timesteps=5000, eval_freq=5000, n_eval_episodes=40, n_eval_envs=3, **options)  # fmt: skip
+    module = small(
+        "ppo",
+        Recall,
+        n_envs=8,
+        n_steps=18,
+        batch_size=48,
+        learning_rate=5e-3,
+        total_timesteps=5000,
+        eval_freq=5000,
+        n_eval_episodes=40,
+        n_eval_envs=3,
+        **options,
+    )
     fit(module)
     scores = (module.progress.last_evaluation, mean_return(load_policy(BEST), Recall(), 40))
     assert all(score == 1 if remembers else score < 0.75 for score in scores)
@@ -130,17 +150,23 @@ array_spaces = st.one_of(
         st.integers(1, 255),
     ),
     discrete,
-    st.builds(lambda nvec, start: spaces.MultiDiscrete(nvec, start=[start] * len(nvec)), counts, st.integers(-3, 3)),
+    st.builds(
+        lambda nvec, start: spaces.MultiDiscrete(nvec, start=[start] * len(nvec)),
+        counts,
+        st.integers(-3, 3),
+    ),
     st.builds(spaces.MultiBinary, counts),
-)  # fmt: skip
+)
 nested_spaces = st.recursive(
     array_spaces,
     lambda parts: st.one_of(
         st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple),
-        st.dictionaries(st.sampled_from(["a", "b", "a.b", "0"]), parts, min_size=1, max_size=3).map(spaces.Dict),
+        st.dictionaries(st.sampled_from(["a", "b", "a.b", "0"]), parts, min_size=1, max_size=3).map(
+            spaces.Dict
+        ),
     ),
     max_leaves=4,
-)  # fmt: skip
+)
 
 
 class Noise(gymnasium.Env):

@@ -8,8 +8,5 @@ model:
     n_steps: 32
     batch_size: 256
     n_epochs: 8
-    gamma: 0.98
-    gae_lambda: 0.9
     learning_rate: {start: 2.0e-3, end: 0}
     n_eval_episodes: 20
-    eval_freq: 8192

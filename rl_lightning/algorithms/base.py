@@ -63,6 +63,7 @@ class RLModule(LightningModule, ABC):
         self.policy = self.build_policy(spec).eval()
         names = ("max_grad_norm", *self.coefficient_names)
         self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
+        self._rate_at = as_function(self.options.learning_rate)
         self.session: Any = None
         """The `Fit`, or other `Session`, that a Trainer is running."""
 
@@ -91,21 +92,27 @@ class RLModule(LightningModule, ABC):
 
     def scheduled_values(self) -> dict[str, float]:
         """The present value of each setting that changes, for the curves."""
-        done = self.num_timesteps / self.options.total_timesteps
-        values = self.coefficients.advance(done)
-        if not isinstance(self.options.learning_rate, float):
-            values["learning_rate"] = as_function(self.options.learning_rate)(done)
-        return values
+        return self.advance_schedules()
 
     # What algorithms and users call.
 
     def update(self, batch: Any) -> bool:
         """One gradient step on `loss(batch)`. False if the loss vetoed it."""
-        return self.session.update(batch)
+        return self.session.learner.update(batch)
 
     def record(self, name: str, value: float) -> None:
         """Adds a value to the next point of the curve `train/<name>`."""
-        self.session.record(name, value)
+        self.session.curves.record(name, value)
+
+    def current_learning_rate(self) -> float:
+        return self._rate_at(self.num_timesteps / self.options.total_timesteps)
+
+    def advance_schedules(self) -> dict[str, float]:
+        """Brings `coefficients` up to the present step. Returns the scheduled options' values."""
+        values = self.coefficients.advance(self.num_timesteps / self.options.total_timesteps)
+        if not isinstance(self.options.learning_rate, float):
+            values["learning_rate"] = self.current_learning_rate()
+        return values
 
     @property
     def num_timesteps(self) -> int:
@@ -172,7 +179,7 @@ class RLModule(LightningModule, ABC):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.run_state.optimizer is None:  # A second Trainer goes on where the first stopped.
             weights = [weight for weight in self.parameters() if weight.requires_grad]
-            rate = self.session.learning_rate()
+            rate = self.current_learning_rate()
             if self.options.optimizer is None:
                 optimizer = torch.optim.Adam(weights, rate, eps=self.adam_epsilon, fused=True)
             else:

@@ -21,6 +21,7 @@ _SAFE = {
         "RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction",
         "TimeAwareObservation", "TimeLimit",
     ),
+    r"minigrid\.wrappers": ("FullyObsWrapper", "ImgObsWrapper"),
     r"lightning\.pytorch\.callbacks": ("EarlyStopping", "LearningRateMonitor", "ModelCheckpoint"),
     r"lightning\.pytorch\.loggers": ("CSVLogger", "TensorBoardLogger"),
 }  # fmt: skip

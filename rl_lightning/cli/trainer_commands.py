@@ -156,10 +156,6 @@ def _build_trainer(arguments: dict[str, Any]) -> Trainer:
             f"The accelerator is '{arguments['accelerator']}', but torch finds no such GPU here. "
             "Use --trainer.accelerator cpu."
         )
-    if arguments.get("gradient_clip_val") or arguments.get("accumulate_grad_batches", 1) != 1:
-        raise OptionError(
-            "Use --model.max_grad_norm and --model.batch_size, not the Trainer's own."
-        )
     try:
         return Trainer(**arguments)
     except (MisconfigurationException, TypeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,8 @@ from rl_lightning.errors import EnvError, OptionError, did_you_mean
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 """Our extra for each of Gymnasium's families that needs one."""
+_REGISTRARS = {"MiniGrid-": "minigrid"}
+"""For ids that begin so, the package that registers them, which is also the name of our extra."""
 
 
 def env_factory(
@@ -61,6 +64,11 @@ def _look_up(name: str) -> EnvSpec | Callable[..., Any]:
         if env_id not in gymnasium.registry and callable(getattr(module, env_id, None)):
             return getattr(module, env_id)
         known = [attribute for attribute in dir(module) if not attribute.startswith("_")]
+    for prefix, package in _REGISTRARS.items():
+        if env_id.startswith(prefix):
+            if importlib.util.find_spec(package) is None:
+                raise _missing_extra(env_id, package)
+            importlib.import_module(package)
     if env_id in gymnasium.registry:
         return gymnasium.registry[env_id]
     versions = [
@@ -82,11 +90,16 @@ def _creator(spec: EnvSpec) -> Callable[..., Any]:
         creator = load_env_creator(spec.entry_point)
     except gymnasium.error.DependencyNotInstalled as error:
         extra = next((_EXTRAS[part] for part in spec.entry_point.split(".") if part in _EXTRAS), "")
-        cure = f'pip install "rl-lightning[{extra}]"' if extra else error
-        raise EnvError(f"{spec.id} needs a package that is not installed: {cure}") from None
+        raise (_missing_extra(spec.id, extra) if extra else EnvError(str(error))) from None
     if inspect.isclass(creator) and not issubclass(creator, gymnasium.Env):
         raise EnvError(f"{spec.id} is not a gymnasium.Env. {OLD_API}")
     return creator
+
+
+def _missing_extra(env_id: str, extra: str) -> EnvError:
+    return EnvError(
+        f'{env_id} needs an extra that is not installed: pip install "rl-lightning[{extra}]"'
+    )
 
 
 def _check_arguments(create: Callable[..., Any], name: str, kwargs: Mapping[str, Any]) -> None:

@@ -88,7 +88,7 @@ class VectorEnvs(EnvBatch):
 
 
 class _CopyLastObservation(Wrapper[Any, Any, Any, Any]):
-    """In same-step mode Gymnasium keeps `final_obs` by reference, and the reset may overwrite it."""
+    """In same-step mode Gymnasium keeps `final_obs` by reference, which a reset may overwrite."""
 
     def step(self, action: Any) -> Any:
         observation, *rest = result = self.env.step(action)

@@ -1,6 +1,7 @@
-"""The figures behind the curves, averaged between two points."""
+"""The training curves: figures averaged between two points, then logged through `self.log`."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from rl_lightning.experience.collector import Episode
+from rl_lightning.experience.progress import Progress
 
 Figures = Mapping[str, tuple[float, float]]
 """For each tag, a value and its weight."""
@@ -53,6 +55,45 @@ class TagMeans(Metric):
         self.tags, self.sums = list(pending["tags"]), pending["sums"]
 
 
+class CurveWriter:
+    def __init__(self, module: Any, means: TagMeans, progress: Progress) -> None:
+        self._module = module
+        self._means = means
+        self._progress = progress
+        self._recorded: dict[str, list[float]] = {}
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Speed is measured from here, which leaves evaluations out."""
+        self._clock, self._steps_then = time.perf_counter(), self._progress.timesteps
+
+    def discount(self, seconds: float) -> None:
+        self._clock += seconds
+
+    def record(self, name: str, value: float) -> None:
+        self._recorded.setdefault(f"train/{name}", []).append(value)
+
+    def add_block(
+        self, reports: Mapping[str, float], count: int, episodes: Sequence[Episode]
+    ) -> None:
+        """`reports` are means over `count` updates."""
+        figures = {f"train/{name}": (value, float(count)) for name, value in reports.items()}
+        self._means.update(figures | _weighted(self._recorded) | episode_figures("train", episodes))
+        self._recorded = {}
+
+    def log_point(self, settings: Mapping[str, float]) -> None:
+        """`settings` are logged as they are now, not averaged."""
+        progress = self._progress
+        values = {f"train/{name}": value for name, value in settings.items()}
+        values["train/episodes"] = float(progress.episodes)
+        seconds = time.perf_counter() - self._clock
+        values["time/steps_per_second"] = (progress.timesteps - self._steps_then) / seconds
+        self._module.log_dict(self._means.compute() | values)
+        self._means.reset()
+        progress.logged_at = progress.timesteps
+        self.restart_clock()
+
+
 def episode_figures(prefix: str, episodes: Sequence[Episode]) -> dict[str, tuple[float, float]]:
     """The mean return, length and `info` values of some episodes."""
     values: dict[str, list[float]] = {}
@@ -60,4 +101,8 @@ def episode_figures(prefix: str, episodes: Sequence[Episode]) -> dict[str, tuple
         own = {"episode_return": episode.score, "episode_length": episode.length}
         for name, value in {**episode.report, **own}.items():
             values.setdefault(f"{prefix}/{name}", []).append(value)
+    return _weighted(values)
+
+
+def _weighted(values: Mapping[str, list[float]]) -> dict[str, tuple[float, float]]:
     return {tag: (math.fsum(each) / len(each), len(each)) for tag, each in values.items()}

@@ -135,7 +135,7 @@ def _drop_events_after(path: Path, step: int) -> None:
 
 
 def _carry_over_rows(logger: CSVLogger, step: int | None) -> None:
-    """A CSVLogger warns of a folder in use and deletes its file, so gets the rows to write again."""
+    """A CSVLogger deletes the file that it finds, with a warning, so gets the rows again."""
     path = Path(logger.log_dir, "metrics.csv")
     rows: list[Any] = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
     with warnings.catch_warnings(action="ignore"):

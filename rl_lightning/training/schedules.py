@@ -1,5 +1,6 @@
 """Settings that change over a run, and the tensors through which losses read them."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -42,12 +43,15 @@ Scheduled = float | Schedule | user_code.Part
 
 def as_function(setting: Scheduled) -> Callable[[float], float]:
     """The setting as a function of the share of the run that has passed."""
+    if isinstance(setting, int | float):
+        setting = Schedule(setting, setting, fraction=0)
     if isinstance(setting, Schedule):
         return setting.at
-    if isinstance(setting, int | float):
-        return lambda _: setting
-    of_remaining = user_code.resolve(setting)
-    return lambda done: float(of_remaining(max(0.0, 1 - done)))
+    return functools.partial(_of_remaining, user_code.resolve(setting))
+
+
+def _of_remaining(function: Callable[[float], float], done: float) -> float:
+    return float(function(max(0.0, 1 - done)))
 
 
 class Coefficients(nn.Module):

@@ -16,7 +16,7 @@ from rl_lightning.console import say
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.collector import Episode
 from rl_lightning.ranks import Ranks
-from rl_lightning.training import lightning_internals, resume
+from rl_lightning.training import lightning_internals, resume, trainer_setup
 from rl_lightning.training.curves import episode_figures
 from rl_lightning.training.engine import is_small
 from rl_lightning.training.evaluation import Evaluator, Score
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 DEFAULT_EVAL_STEP_LIMIT = 10_000
 NO_SPARE_ENVS = "the vector environment cannot be copied, and no eval_env was given"
-
-_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 
 
 class Session(Callback):
@@ -55,10 +53,7 @@ class Session(Callback):
 
         self.module.policy.eval()  # Only the loss runs in training mode.
         install_checkpoint_io(trainer)
-        if trainer.precision not in _PRECISIONS:
-            raise OptionError(
-                f"precision must be 32, bf16-mixed or 16-mixed, not {trainer.precision}."
-            )
+        trainer_setup.check_settings(trainer)
         if is_small(self.module.policy, self.module.workload()):
             self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)

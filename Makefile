@@ -1,0 +1,29 @@
+# Every target first builds .venv, with the versions pinned in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test test-gpu lint pins
+
+train: .venv/installed
+	$(BIN)/python -m rl_lightning fit
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,minigrid]"
+	touch $@
+
+# Writes what .venv now holds into constraints.txt.
+pins:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt

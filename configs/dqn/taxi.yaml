@@ -1,0 +1,16 @@
+# DQN on Taxi-v4, with its action masks.
+model:
+  class_path: DQNModule
+  init_args:
+    env: Taxi-v4
+    total_timesteps: 150_000
+    n_envs: 8
+    train_freq: 1
+    loss: mse
+    gamma: 0.95
+    exploration_fraction: 0.3
+    exploration_final_eps: 0.1
+    learning_rate: {start: 2.0e-3, end: 0}
+    n_eval_episodes: 100
+    n_eval_envs: 100
+    eval_freq: 50_000

@@ -1,0 +1,14 @@
+# PPO on Taxi-v4, with its action masks.
+model:
+  class_path: PPOModule
+  init_args:
+    env: Taxi-v4
+    total_timesteps: 400_000
+    n_envs: 16
+    batch_size: 256
+    n_epochs: 5
+    ent_coef: 0.01
+    learning_rate: {start: 2.0e-3, end: 0}
+    n_eval_episodes: 100
+    n_eval_envs: 100
+    eval_freq: 100_000

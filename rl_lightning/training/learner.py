@@ -1,0 +1,68 @@
+"""A run's updates: their schedules, their count, and the check that they have not diverged."""
+
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from rl_lightning.errors import DivergenceError
+from rl_lightning.training.curves import CurveWriter
+from rl_lightning.training.engine import Engine
+
+if TYPE_CHECKING:
+    from rl_lightning.algorithms.base import RLModule
+
+
+class Learner:
+    def __init__(self, module: "RLModule", curves: CurveWriter) -> None:
+        self.engine = Engine(module, module.stream)
+        self._module = module
+        self._progress = module.progress
+        self._curves = curves
+        self._optimizer = module.trainer.optimizers[0]
+        self._scheduled_at = -1
+        self._has_compiled = False
+        if self._progress.updates:
+            self._compile()
+
+    @property
+    def learning_rate(self) -> float:
+        return self._optimizer.param_groups[0]["lr"]
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+
+    def update(self, batch: Any) -> bool:
+        if not self._has_compiled:
+            self._compile()
+        if self._scheduled_at != self._progress.timesteps:
+            self._scheduled_at = self._progress.timesteps
+            if (rate := self._module.advance_schedules().get("learning_rate")) is not None:
+                self.set_learning_rate(rate)
+        applied = self.engine.update(batch)
+        self._progress.updates += applied
+        return applied
+
+    def take_reports(self) -> tuple[dict[str, float], int]:
+        """The mean of each figure since the last call, and the number of updates behind it."""
+        reports, count = self.engine.take_reports()
+        if count:
+            norm = torch.nn.utils.get_total_norm(self._module.parameters(), foreach=True)
+            if not math.isfinite(reports["loss"] + float(norm.detach())):
+                raise DivergenceError(
+                    f"By step {self._progress.timesteps:,}, the loss ({reports['loss']}) or the "
+                    "weights were no longer finite. No checkpoint holds them. Try a lower "
+                    "learning_rate, or normalize_rewards."
+                )
+        return reports, count
+
+    def _compile(self) -> None:
+        """Waits until the first update, so that a faulty environment fails without a build."""
+        self._has_compiled = True
+        began = time.perf_counter()
+        with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
+            self.engine.compile(self._module.options.compile, self._module.workload())
+        self._curves.discount(time.perf_counter() - began)
