@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -54,16 +55,28 @@ def resolve(part: Part) -> Callable[..., Any]:
         return part
     if isinstance(part, str):
         part = {"class_path": part}
-    return functools.partial(import_object(part["class_path"]), **part.get("init_args", {}))
+    function = import_object(part["class_path"])
+    return functools.partial(function, **fit_arguments(function, part.get("init_args", {})))
 
 
-def name_of(part: str | Mapping[str, Any]) -> str:
-    """The import path of a part that is written as data."""
-    return part if isinstance(part, str) else str(part.get("class_path"))
+def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """YAML has no tuples, so a list becomes one where the function asks for a tuple."""
+    fitted = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, list) and (
+            parameter := inspect.signature(function).parameters.get(name)
+        ):
+            wanted = f"{parameter.annotation} {type(parameter.default)}".lower()
+            if "tuple" in wanted and "list" not in wanted:
+                fitted[name] = tuple(value)
+    return fitted
 
 
-def describe(value: Any) -> Any:
-    """Plain data in place of `value`, fit for a config or a checkpoint."""
+def describe(value: Any, is_part: bool = True) -> Any:
+    """Plain data in place of `value`, fit for a config or a checkpoint.
+
+    Only a part is imported again by its name. Among arguments, a name would stay text.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, np.generic):
@@ -71,13 +84,14 @@ def describe(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {describe(key): describe(item) for key, item in value.items()}
+        return {describe(key, False): describe(item, False) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
-    if isinstance(value, functools.partial) and not value.args:
+        items = [describe(item, is_part) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if is_part and isinstance(value, functools.partial) and not value.args:
         return {"class_path": describe(value.func), "init_args": describe(value.keywords)}
     name = getattr(value, "__qualname__", "")
-    if getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is value:
+    if is_part and getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is value:
         return f"{value.__module__}:{name}"
     return f"{UNSAVED} {name or type(value).__name__}>"
 

@@ -11,7 +11,9 @@ from lightning import Callback, Trainer, seed_everything
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
+from rl_lightning.algorithms.dqn import DQNBatch
 from rl_lightning.cli.main import main
+from rl_lightning.experience.stream import blank_transitions
 
 RUN = Path("lightning_logs/version_0")
 LAST = RUN / "checkpoints/last.ckpt"
@@ -29,6 +31,9 @@ SMALL = {
     "reinforce": (REINFORCEModule, dict(n_envs=2, episodes_per_update=3)),
 }  # fmt: skip
 ALGORITHMS = list(SMALL)
+SWITCHES = dict(
+    double=True, dueling=True, prioritized=True, n_steps=3, noisy=True, distributional=True
+)
 
 
 def small(algorithm, env="CartPole-v1", *, seed=0, cls=None, **options):
@@ -120,6 +125,27 @@ def mean_return(policy, env, episodes=20):
             total += reward
             done = terminated or truncated
     return total / episodes
+
+
+def constant(network, *values):
+    """Makes a network give `values` for any input."""
+    last = getattr(network, "layers", network)[-1]
+    with torch.no_grad():
+        last.weight.zero_()
+        last.bias.copy_(torch.tensor(values))
+
+
+def dqn_batch(module, rewards, discount=1.0, **extras):
+    """Rows that each take action 0."""
+    blank = blank_transitions(module.policy, len(rewards))
+    return DQNBatch(
+        blank.observations,
+        torch.zeros_like(blank.actions),
+        torch.tensor(rewards),
+        blank.next_observations,
+        torch.full((len(rewards),), discount),
+        extras,
+    )
 
 
 class StopAt(Callback):

@@ -3,8 +3,7 @@
 import dataclasses
 
 import torch
-from helpers import fit, small
-from lightning import Callback
+from helpers import SWITCHES, fit, small
 from toy_envs import ByRank
 
 from rl_lightning import Loss, PPOModule
@@ -20,21 +19,22 @@ class GradientIsRankPlusOne(PPOModule):
         return Loss((self.global_rank + 1) * next(self.parameters()).sum(), {})
 
 
-class RankOneStops(Callback):
-    def on_train_batch_end(self, trainer, *_):
-        trainer.should_stop = trainer.global_rank == 1
+class RankOneStops(PPOModule):
+    def on_train_batch_end(self, *_):  # The last hook of a batch.
+        self.trainer.should_stop = self.global_rank == 1
 
 
 ONE_UPDATE = dict(total_timesteps=1, n_epochs=1, batch_size=None, max_grad_norm=None)
 CASES = {
     "dqn": ("dqn", dict(normalize_observations=True, normalize_rewards=True)),
+    "rainbow": ("dqn", SWITCHES),
     "reinforce": ("reinforce", {}),
     "target_kl": ("ppo", dict(target_kl=1e-5, learning_rate=0.01)),
     "veto": ("ppo", dict(cls=RankOneVetoes)),
     "gradient": ("ppo", dict(cls=GradientIsRankPlusOne, **ONE_UPDATE)),
     "threshold": ("ppo", dict(reward_threshold=6)),
     "solved": ("ppo", dict(reward_threshold=5)),
-    "one stops": ("ppo", {}),
+    "one stops": ("ppo", dict(cls=RankOneStops)),
 }
 
 results = {}
@@ -46,8 +46,7 @@ for name, (algorithm, options) in CASES.items():
         return envs[-1]
 
     module = small(algorithm, make, **options)
-    callbacks = [RankOneStops()] if name == "one stops" else []
-    fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name, callbacks=callbacks)
+    fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name)
     moments = [state["exp_avg"].flatten()[0] for state in module.run_state.optimizer.state.values()]
     results[name] = {
         "seeds": [seed for env in envs[1:] for seed in env.seeds],

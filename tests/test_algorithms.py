@@ -8,20 +8,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same, curves, fit, quiet_fit, small
+from helpers import assert_same, constant, curves, dqn_batch, fit, quiet_fit, small
 from lightning import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from toy_envs import Counter, Masked, OneStep, Recall
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
 from rl_lightning.experience.stream import blank_transitions
 from rl_lightning.training.target_sync import TargetNetworkSync
-
-
-def constant(network, *values):
-    with torch.no_grad():
-        network[-1].weight.zero_()
-        network[-1].bias.copy_(torch.tensor(values))
 
 
 def spy_on(module, method):
@@ -45,9 +40,7 @@ def test_dqn_loss_and_gradients():
     module = DQNModule(loss="mse")
     for policy in (module.policy, module.target):
         constant(policy.q_network, 0.0, 0.0)
-    batch = blank_transitions(module.policy, 3)._replace(
-        rewards=torch.tensor([1, -1, 0.5]), terminated=torch.zeros(3, dtype=torch.bool)
-    )
+    batch = dqn_batch(module, rewards=[1, -1, 0.5])
     loss = module.loss(batch).value
     loss.backward()
     assert loss.item() == 0.75
@@ -83,7 +76,7 @@ def test_dqn_targets_ignore_forbidden_actions():
     module = DQNModule(Masked, loss="mse", gamma=1)
     constant(module.policy.q_network, 0.0, 0.0, 0.0, 0.0)
     constant(module.target.q_network, 1.0, 2.0, 3.0, 4.0)
-    batch = blank_transitions(module.policy, 1)._replace(terminated=torch.tensor([False]))
+    batch = dqn_batch(module, rewards=[0.0])
     batch.next_observations["action_mask"][0, 2:] = False
     assert module.loss(batch).value.item() == 2**2
 
@@ -101,7 +94,7 @@ def test_dqn_acts_on_its_epsilon_after_a_random_warm_up():
     module = small("dqn", Counter, n_envs=1, learning_starts=1500, total_timesteps=3000,
                    buffer_size=3000, train_freq=100, **options)  # fmt: skip
     constant(module.policy.q_network, 1.0, 0.0)
-    actions = quiet_fit(module).replay.filled()[1]
+    actions = quiet_fit(module).replay.filled()[0]
     assert (actions[:1500].mean(), actions[1500:].mean()) == pytest.approx((0.5, 0.1), abs=0.04)
 
 
@@ -152,7 +145,7 @@ def test_a_soft_sync_counts_every_interval_that_passed():
     moved = []
     for module.progress.timesteps in (9, 10, 19, 31):
         module.target_sync.on_steps_collected(module.progress)
-        moved.append(module.target.q_network[-1].bias[0].item())
+        moved.append(module.target.q_network.layers[-1].bias[0].item())
     assert moved == [0, 4, 4, 7]
 
 
@@ -165,6 +158,7 @@ SHIFTED = [np.float32([100, -3]), np.float32([300, 5])]
     [
         ("CartPole-v1", {}),
         (lambda: OneStep(spaces.Box(-999, 999, (2,)), NARROW, SHIFTED, [0.05, -0.05]), {}),
+        ("CartPole-v1", {"recurrent": True}),
         (Masked, {}),
         (Recall, {"recurrent": True, "n_steps": 15, "sequence_length": 4}),
         ("Pendulum-v1", {"recurrent": True, "frame_stack": 2}),
@@ -172,16 +166,18 @@ SHIFTED = [np.float32([100, -3]), np.float32([300, 5])]
 )
 def test_the_first_minibatch_of_every_rollout_has_ratio_one(env, options):
     module = small("ppo", env, learning_rate=0.01, total_timesteps=200, **options)
-    calls, firsts = spy_on(module, "loss"), []
+    gaps, firsts, loss = [], [], module.loss
 
-    class Mark(Callback):
-        def on_train_batch_start(self, *_):
-            firsts.append(len(calls))
+    def measure(batch):
+        distribution, _ = module.policy.evaluate(batch.observations, batch.continues)
+        gaps.append((distribution.log_prob(batch.actions) - batch.log_probs).abs().max().item())
+        return loss(batch)
 
-    quiet_fit(module, callbacks=[Mark()])
-    divergences = [loss.diagnostics["approx_kl"].item() for _, loss in calls]
+    module.loss = measure
+    mark = LambdaCallback(on_train_batch_start=lambda *_: firsts.append(len(gaps)))
+    quiet_fit(module, callbacks=[mark])
     assert len(firsts) == 7
-    assert max(abs(divergences[index]) for index in firsts) < 1e-7 < 1e-4 < max(divergences)
+    assert max(gaps[index] for index in firsts) < 1e-5 < 1e-2 < max(gaps)
 
 
 def test_stored_log_probabilities_are_those_of_the_policy_that_acted():

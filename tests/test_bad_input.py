@@ -182,3 +182,19 @@ def test_only_the_users_own_exception_has_a_traceback():
 def test_configs(text, message):
     Path("bad.yaml").write_text(text)
     refused("fit", "--config", "bad.yaml", match=message)
+
+
+@pytest.mark.parametrize("options", [dict(n_envs=2, eval_freq=0), dict(n_envs=1)])
+def test_a_function_that_returns_one_shared_environment(options):
+    env = Counter()
+    with pytest.raises(EnvError, match="returns the same environment each time"):
+        fit(small("ppo", lambda: env, **options))
+
+
+def test_a_mask_that_reset_left_out_is_not_ignored():
+    class Late(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": [1, 0]}
+
+    with pytest.raises(EnvError, match=r"action_mask in info, but reset\(\) gave none"):
+        fit(small("ppo", Late))

@@ -26,7 +26,7 @@ from helpers import (
     small_flags,
 )
 from lightning import Callback
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from rl_lightning import PPOModule, load_policy
@@ -183,6 +183,9 @@ STOPPING = "lightning.pytorch.callbacks.EarlyStopping"
         {"callbacks": "mine.Callback"},
         {"callbacks": "{class_path: mine.Callback}"},
         {"callbacks": "other"},
+        {"callbacks": ({"class_path": "mine.Callback"},)},
+        {"callbacks": [[{"class_path": "mine.Callback"}]]},
+        {"callbacks": {"mine.Callback"}},
         {"callbacks+": ["mine.Callback"]},
         {"callbacks.class_path": "mine.Callback"},
         {"logger": "WandbLogger"},
@@ -279,14 +282,14 @@ import sys, torch
 from helpers import *
 from toy_envs import Picture
 def encoder(space): return torch.nn.AdaptiveAvgPool1d(1)
-module = small("dqn", Picture, encoder=encoder, buffer_size=4000, total_timesteps=4000, eval_freq=0,
+module = small("dqn", Picture, encoder=encoder, buffer_size=8000, total_timesteps=8000, eval_freq=0,
                gradient_steps=0, batch_size=1, log_freq=1000)
 if sys.argv[1] == "policy":
     from rl_lightning import load_policy
     load_policy(LAST, encoder=encoder)
 else:
     fit(module, LAST if sys.argv[1] == "resume" else None)
-    assert len(module.replay) == 4000 and module.replay.filled()[0][:, -1].all()
+    assert len(module.replay) == 8000 and module.replay.filled()[-1][:, -1].all()
 status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
 print(*(int(status[name].split()[0]) * 1024 for name in ("VmHWM", "VmRSS")))
 """
@@ -305,3 +308,23 @@ def test_a_large_replay_is_never_held_twice():
     peak, _ = measure("policy")
     assert peak < resting - 700e6
     LAST.unlink()
+
+
+@pytest.mark.parametrize("logger", [True, "fixed"])
+def test_a_folder_that_only_looks_like_a_run_is_left_alone(logger):
+    fit(small("ppo"), max_epochs=1, callbacks=[ModelCheckpoint("checkpoints", save_last=True)])
+    Path("config.yaml").write_text("mine")
+    before = Path("checkpoints/last.ckpt").read_bytes()
+    logger = TensorBoardLogger(".", name="", version="") if logger == "fixed" else logger
+    with pytest.warns(match="callbacks used to create the checkpoint"):
+        module = fit(small("ppo"), "checkpoints/last.ckpt", logger=logger)
+    assert module.run_folder.name.startswith("version_")
+    assert Path("config.yaml").read_text() == "mine"
+    assert Path("checkpoints/last.ckpt").read_bytes() == before
+
+
+def test_the_users_own_saver_never_writes_over_ours():
+    own = ModelCheckpoint(filename="best", save_last=True, save_weights_only=True)
+    fit(small("ppo"), callbacks=[own])
+    names = {path.stem for path in LAST.parent.iterdir()}
+    assert names == {"best", "last", "best-own", "last-own"}

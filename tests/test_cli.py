@@ -259,3 +259,18 @@ def test_wrappers_and_tuple_arguments_from_python():
     limit = functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=4)
     module = quiet_fit(small("reinforce", make, env_kwargs={"size": (2, 3)}, wrappers=[limit]))
     assert set(module.progress.recent_scores) == {module.progress.last_evaluation} == {4}
+
+
+def test_parts_with_arguments_come_back_from_the_checkpoint_and_the_config():
+    reshape = functools.partial(gymnasium.wrappers.ReshapeObservation, shape=(2, 2))
+    env = functools.partial(gymnasium.make, id="CartPole-v1")
+    fit(small("ppo", env, wrappers=[reshape]), max_epochs=1)
+    cli("test", "--ckpt_path", BEST, "--trust")
+    cli("fit", "--ckpt_path", LAST, "--config", RUN / "config.yaml")
+    assert saved()["state_dict"]["policy.encoder.preparations.0.normalizer.mean"].shape == (2, 2)
+
+
+def test_a_class_among_arguments_is_not_saved_as_text():
+    fit(small("ppo", env_kwargs={"fault": [nn.Tanh]}, env="toy_envs:Faulty", total_timesteps=1))
+    with pytest.raises(SystemExit, match="Give env_kwargs again"):
+        cli("test", "--ckpt_path", BEST, "--trust")

@@ -9,7 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import LAST, RUN, StopAt, assert_same, assert_same_run, curves, fit, quiet_fit, small
+from helpers import (
+    LAST,
+    RUN,
+    SWITCHES,
+    StopAt,
+    assert_same,
+    assert_same_run,
+    curves,
+    fit,
+    quiet_fit,
+    small,
+)
 from lightning import Callback
 from torch import nn
 from toy_envs import Recall
@@ -39,6 +50,7 @@ class PenalisedPPO(PPOModule):
 
 CASES = {
     "dqn": ("dqn", "Taxi-v4", dict(layer_norm=True, normalize_rewards=True, tau=0.5)),
+    "rainbow": ("dqn", Recall, dict(**SWITCHES, n_quantiles=4, frame_stack=2)),
     "ppo": (
         "ppo",
         "Pendulum-v1",

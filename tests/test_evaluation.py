@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import SyncVectorEnv
 from helpers import (
     ALGORITHMS,
     BEST,
@@ -198,3 +199,16 @@ def test_a_run_leaves_torchs_threads_as_it_found_them():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
+
+
+def test_a_cut_episode_of_a_vector_environment_does_not_run_on_into_the_next():
+    class PaysItsCount(Counter):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, float(self.count), *rest
+
+    def make():
+        return SyncVectorEnv([lambda: PaysItsCount(-1)] * 2)
+
+    module = small("ppo", make, n_eval_episodes=3, max_eval_episode_steps=3)
+    assert trainer(logger=False).test(module, verbose=False)[0]["test/episode_return"] == 1 + 2 + 3

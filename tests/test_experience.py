@@ -6,60 +6,15 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import ALGORITHMS, assert_same, curves, fit, quiet_fit, small
-from hypothesis import given
-from hypothesis import strategies as st
 from toy_envs import Counter, Masked, MaskedByMethod
 
 from rl_lightning.errors import EnvError
-from rl_lightning.experience.replay import ReplayBuffer
-from rl_lightning.experience.transitions import Transitions, map_columns
-
-
-def numbered(start, count):
-    numbers = np.arange(start, start + count)
-    observations = np.float32(numbers[:, None].repeat(3, axis=1))
-    return Transitions(
-        {"observation": observations}, numbers, np.float32(-numbers),
-        {"observation": observations + 1}, numbers % 2 == 0, numbers % 3 == 0,
-    )  # fmt: skip
-
-
-def empty_replay(capacity):
-    return ReplayBuffer(capacity, map_columns(torch.tensor, numbered(0, 1)))
 
 
 def everything_in(replay):
-    return replay.sample(len(replay), np.random.default_rng(0))
-
-
-def test_replay_is_first_in_first_out_and_uniform():
-    replay, source = empty_replay(100), np.random.default_rng(0)
-    for number in range(160):
-        replay.add(numbered(number, 1))
-        if number == 9:
-            assert sorted(everything_in(replay).actions.tolist()) == list(range(10))
-    assert len(replay) == 100
-    batches = [replay.sample(4, source) for _ in range(5000)]
-    assert batches[0].observations["observation"].shape == (4, 3)
-    assert batches[0].actions.shape == batches[0].rewards.shape == (4,)
-    assert all(len(batch.actions.unique()) == 4 for batch in batches)
-    numbers, counts = torch.cat([batch.actions for batch in batches]).unique(return_counts=True)
-    assert numbers.tolist() == list(range(60, 160))
-    assert ((counts - 200) ** 2 / 200).sum() < 149  # Chi-squared, 99 degrees, p = 0.001.
-
-
-@given(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, max_size=8))
-def test_replay_holds_the_newest_whole_rows(capacity, sizes):
-    replay, total = empty_replay(capacity), 0
-    for size in sizes:
-        replay.add(numbered(total, size))
-        total += size
-    held = everything_in(replay)
-    in_order = map_columns(lambda column: column[held.actions.argsort()], held)
-    assert_same(in_order, numbered(max(0, total - capacity), min(total, capacity)))
+    return replay.read(np.arange(len(replay)), gamma=1)
 
 
 def vector(kind, mode, make):
@@ -92,7 +47,7 @@ def test_every_transition_counts_up_by_one(mode, ending, reuse_array):
     assert len(before) == 50
     assert before.unique().tolist() == [0, 1, 2]
     assert (after == before + 1).all()
-    assert (held.terminated == ((after == 3) & (ending == "terminated"))).all()
+    assert ((held.discounts == 0) == ((after == 3) & (ending == "terminated"))).all()
     for tag in ("train/episode_length", "train/episode_return", "eval/episode_length"):
         assert {value for _, value in curves()[tag]} == {3}
     if isinstance(env, AsyncVectorEnv):

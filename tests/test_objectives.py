@@ -12,7 +12,8 @@ from rl_lightning.objectives.losses import (
     clip_values,
     clipped_surrogate,
     policy_gradient_loss,
-    td_loss,
+    quantile_losses,
+    td_losses,
 )
 from rl_lightning.objectives.returns import (
     discounted_returns,
@@ -90,7 +91,13 @@ def test_policy_gradient_terms_and_direction():
 
 
 def test_huber_is_quadratic_near_and_linear_far():
-    assert td_loss(torch.zeros(2), tensor([0.5, 3.0]), "huber").item() == (0.125 + 2.5) / 2
+    assert td_losses(torch.zeros(2), tensor([0.5, 3.0]), "huber").tolist() == [0.125, 2.5]
+
+
+def test_the_quantile_huber_loss():
+    """Quantile 0, at level 1/4, lies below both targets. Quantile 2, at 3/4, lies between them."""
+    low, high = (0.25 * 0.125 + 0.25 * 3.5) / 2, (0.25 * 1.0 + 0.75 * 1.5) / 2
+    assert quantile_losses(tensor([[0.0, 2.0]]), tensor([[0.5, 4.0]])).tolist() == [low + high]
 
 
 def test_the_clipped_objective_has_no_gradient_past_the_clip():
@@ -100,6 +107,8 @@ def test_the_clipped_objective_has_no_gradient_past_the_clip():
     assert surrogate.loss.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8 + 2.2) / 5)
     assert surrogate.clip_fraction.item() == pytest.approx(0.8)
     assert surrogate.approx_kl.item() == pytest.approx((0.1 - math.log(0.75**2 * 1.1)) / 5)
+    (kl_gradient,) = torch.autograd.grad(surrogate.approx_kl, log_probs, retain_graph=True)
+    torch.testing.assert_close(kl_gradient, (ratios - 1) / 5)  # A user's loss may penalise it.
     surrogate.loss.backward()
     assert log_probs.grad.tolist() == pytest.approx([0, 0.3, -0.1, 0, -0.44])
 

@@ -7,6 +7,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from helpers import (
@@ -14,6 +15,7 @@ from helpers import (
     BEST,
     LAST,
     RUN,
+    SWITCHES,
     StopAt,
     assert_same,
     assert_same_run,
@@ -71,6 +73,7 @@ def test_five_interruptions_change_nothing(algorithm):
         ("ppo", "CartPole-v1", {"n_workers": 1}),
         ("dqn", "Taxi-v4", {"tau": 0.1}),
         ("dqn", Masked, {}),
+        ("dqn", Recall, {**SWITCHES, "frame_stack": 3}),
         ("reinforce", GlobalNoise, {}),
     ],
 )
@@ -230,7 +233,8 @@ def test_an_episode_that_cannot_be_replayed_is_cut_cleanly(env, capsys, monkeypa
     first = fit(small("dqn", env, **options), callbacks=[StopAt(100)])
     second = fit(small("dqn", env, **options), LAST, callbacks=[StopAt(150)])
     assert "1 environment(s) could not replay" in capsys.readouterr().out
-    assert_same([column[:100] for column in second.replay.filled()], first.replay.filled())
+    before, after = (each.replay.read(np.arange(100), 0.5, n_steps=2) for each in (first, second))
+    assert_same(before, after)  # The last row still looks one step ahead, not into the new episode.
     assert second.stream.collector.state_dict()["log"]["lengths"] == [50]
     assert second.num_updates == 110
 
@@ -256,3 +260,21 @@ def test_the_environment_sees_the_same_actions_again():
     fit(small("ppo", lambda: Recorder(7), **options), LAST)
     assert len(actions) == 23
     assert actions[10:13] == actions[7:10]
+
+
+def test_a_constant_rate_replaces_a_function_that_the_checkpoint_could_not_hold():
+    fit(small("ppo", learning_rate=lambda left: 1e-3 * left))
+    cli("fit", "--ckpt_path", LAST, "--model.learning_rate=0.002", "--model.total_timesteps=700")
+    assert saved()["optimizer_states"][0]["param_groups"][0]["lr"] == 0.002
+
+
+def test_one_trainer_called_twice_keeps_its_folder_only_for_the_same_module():
+    runner, module = trainer(callbacks=[stop := StopAt(200)]), small("dqn")
+    runner.fit(module)
+    stop.timesteps = 10**9
+    runner.fit(module)
+    fit(small("dqn"), default_root_dir="unbroken")
+    assert_same_run(RUN, UNBROKEN, with_curves=False)
+    assert curves()["train/loss"] == curves(UNBROKEN)["train/loss"]
+    runner.fit(other := small("ppo"))
+    assert (other.run_folder.name, other.num_timesteps) == ("version_1", 608)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning import Callback, LightningModule
-from torch import Tensor
 
 from rl_lightning import user_code
 from rl_lightning.algorithms.options import Options
@@ -16,7 +15,6 @@ from rl_lightning.envs.source import EnvSource
 from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.stream import ExperienceStream
-from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss
 from rl_lightning.policies.policy import Policy, PolicySpec
 from rl_lightning.ranks import Ranks
@@ -28,6 +26,7 @@ from rl_lightning.training.fit import Fit
 from rl_lightning.training.schedules import Coefficients, as_function
 from rl_lightning.training.session import Session
 from rl_lightning.training.state import RunState
+from rl_lightning.training.update import Update
 
 _NETWORK_OPTIONS = (
     "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
@@ -83,9 +82,9 @@ class RLModule(LightningModule, ABC):
     @abstractmethod
     def workload(self) -> Workload: ...
 
-    def to_batch(self, transitions: Transitions[Tensor]) -> Any:
-        """What `loss` takes, with one row for each transition."""
-        return transitions
+    @abstractmethod
+    def example_batch(self, rows: int) -> Any:
+        """A batch of the shapes and types that `loss` takes, to compile against."""
 
     def prepare_fit(self) -> None:
         """Allocates buffers, or refuses them, before the run has a folder."""
@@ -96,8 +95,8 @@ class RLModule(LightningModule, ABC):
 
     # What algorithms and users call.
 
-    def update(self, batch: Any) -> bool:
-        """One gradient step on `loss(batch)`. False if the loss vetoed it."""
+    def update(self, batch: Any) -> Update:
+        """One gradient step on `loss(batch)`."""
         return self.session.learner.update(batch)
 
     def record(self, name: str, value: float) -> None:

@@ -1,10 +1,10 @@
-"""Deep Q-learning (Mnih et al., 2015)."""
+"""Deep Q-learning (Mnih et al., 2015), with improvements as switches that combine."""
 
 import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -25,23 +25,26 @@ from rl_lightning.algorithms.options import (
     Whole,
 )
 from rl_lightning.console import say
+from rl_lightning.envs.layout import MASK
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.datasets import ReplayDataset, Round
 from rl_lightning.experience.replay import ReplayBuffer
-from rl_lightning.experience.stream import blank_transitions
-from rl_lightning.experience.transitions import Transitions
-from rl_lightning.objectives.losses import Loss, td_loss
-from rl_lightning.objectives.returns import td_targets
-from rl_lightning.policies.actions import select
+from rl_lightning.experience.transitions import map_columns
+from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
+from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.policy import PolicySpec
-from rl_lightning.policies.q_policy import QPolicy
+from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_actions
 from rl_lightning.training.engine import Workload
 from rl_lightning.training.schedules import Schedule
 from rl_lightning.training.target_sync import TargetNetworkSync
 
 
 class DQNOptions(Options):
-    fixed_on_resume = (*Options.fixed_on_resume, "buffer_size")
+    fixed_on_resume = (
+        *Options.fixed_on_resume,
+        *("buffer_size", "dueling", "noisy", "distributional", "n_quantiles"),
+        *("prioritized", "priority_alpha"),
+    )
 
     learning_rate: Rate = 1e-3
     max_grad_norm: PositiveFloat | None = 10.0
@@ -70,7 +73,33 @@ class DQNOptions(Options):
     exploration_fraction: Share = 0.1
     """The share of the run over which the one falls to the other."""
     loss: Literal["huber", "mse"] = "huber"
-    """The loss on TD errors: huber or mse."""
+    """The loss on TD errors: huber or mse. Quantiles always use the quantile Huber loss."""
+
+    double: bool = False
+    """The learning network picks the next action, and the target network values it."""
+    dueling: bool = False
+    """Learn a state's value and each action's advantage in two streams."""
+    n_steps: Annotated[Count, Field(le=1000)] = 1
+    """Real rewards in each target, before it falls back on the target network."""
+    prioritized: bool = False
+    """Replay transitions with large errors more often."""
+    priority_alpha: Share = 0.6
+    """How much priorities count. 0 is uniform."""
+    priority_beta: Share = 0.4
+    """How much of their bias is undone at first. It rises to 1 over the run."""
+    noisy: bool = False
+    """Explore by learned noise on the weights. Both epsilons then default to 0."""
+    distributional: bool = False
+    """Learn quantiles of the return, not only its mean."""
+    n_quantiles: Annotated[Count, Field(ge=2, le=1000)] = 32
+    """How many."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _noise_replaces_epsilon(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("noisy") is not True:
+            return values
+        return {"exploration_initial_eps": 0, "exploration_final_eps": 0, **values}
 
     @pydantic.model_validator(mode="after")
     def _check_batch(self) -> Self:
@@ -81,11 +110,22 @@ class DQNOptions(Options):
         return self
 
 
+class DQNBatch(NamedTuple):
+    """A `Sample` of the replay, and what the switches add to it."""
+
+    observations: dict[str, Tensor]
+    actions: Tensor
+    rewards: Tensor
+    next_observations: dict[str, Tensor]
+    discounts: Tensor
+    extras: dict[str, Tensor]
+    """If prioritised, `weights` `[rows]`. If noisy, `noise` `[3, 1, size]`: one for each pass."""
+
+
 class DQNModule(RLModule):
     """Learns Q-values from replayed transitions. `DQNOptions` lists the options."""
 
     options_class = DQNOptions
-    coefficient_names = ("gamma",)
     options: DQNOptions
     policy: QPolicy
 
@@ -100,6 +140,7 @@ class DQNModule(RLModule):
             self.options.exploration_final_eps,
             fraction=self.options.exploration_fraction,
         )
+        self.beta = Schedule(self.options.priority_beta, 1.0)
 
     def build_policy(self, spec: PolicySpec) -> QPolicy:
         if not isinstance(spec.action_space, spaces.Discrete):
@@ -107,7 +148,16 @@ class DQNModule(RLModule):
                 f"DQN needs a Discrete action space, and this environment has {spec.action_space}. "
                 "Use PPOModule, which also takes continuous and multi-part actions."
             )
-        return QPolicy(dataclasses.replace(spec, epsilon=self.options.exploration_final_eps))
+        options = self.options
+        return QPolicy(
+            dataclasses.replace(
+                spec,
+                epsilon=options.exploration_final_eps,
+                dueling=options.dueling,
+                noisy=options.noisy,
+                n_quantiles=options.n_quantiles if options.distributional else 1,
+            )
+        )
 
     def configure_callbacks(self) -> list[Callback]:
         return [*super().configure_callbacks(), self.target_sync]
@@ -119,9 +169,10 @@ class DQNModule(RLModule):
 
     def prepare_fit(self) -> None:
         if self.run_state.replay is None:
-            example = blank_transitions(self.policy, 1)
-            capacity = self.options.buffer_size
-            self.run_state.replay = ReplayBuffer(capacity, example, self.trainer.num_devices)
+            alpha = self.options.priority_alpha if self.options.prioritized else None
+            self.run_state.replay = ReplayBuffer(
+                self.options.buffer_size, self.policy.layout, alpha, self.trainer.num_devices
+            )
         if self.options.learning_starts >= self.options.total_timesteps:
             say("Nothing will be learned, because learning_starts is not below total_timesteps.")
 
@@ -143,26 +194,44 @@ class DQNModule(RLModule):
         for batches in rounds:
             self.target_sync.on_steps_collected(self.progress)
             if self._is_warm():
-                for batch in itertools.islice(batches, self._updates_per_round()):
-                    self.update(batch)
+                for rows in itertools.islice(batches, self._updates_per_round()):
+                    errors = self.update(self._read_batch(rows, self.stream.shuffling)).errors
+                    if errors is not None and self.replay.priorities is not None:
+                        self.replay.priorities.update(rows, errors.cpu().numpy())
             if self.session.block_is_full():
                 break
 
-    def loss(self, batch: Transitions[Tensor]) -> Loss:
+    def loss(self, batch: DQNBatch) -> Loss:
+        noise, target_noise, choice_noise = batch.extras.get("noise", (None, None, None))
         with torch.no_grad():
-            targets = td_targets(
-                self.policy.reward_scale(batch.rewards),
-                self.target.best_q(batch.next_observations),
-                batch.terminated,
-                self.coefficients.gamma,
-            )
-        q_values = select(self.policy.q(batch.observations), batch.actions)
-        diagnostics = {"q_value": q_values.mean() * self.policy.reward_scale.unit}
-        return Loss(td_loss(q_values, targets, self.options.loss), diagnostics)
+            following = self.target.quantiles(batch.next_observations, target_noise)
+            judged = following
+            if self.options.double:
+                judged = self.policy.quantiles(batch.next_observations, choice_noise)
+            best = forbid(mean_of_quantiles(judged), batch.next_observations.get(MASK)).argmax(1)
+            rewards = self.policy.reward_scale(batch.rewards)
+            targets = rewards[:, None] + batch.discounts[:, None] * of_actions(following, best)
+        quantiles = of_actions(self.policy.quantiles(batch.observations, noise), batch.actions)
+
+        if self.options.distributional:
+            losses = quantile_losses(quantiles, targets)
+        else:
+            losses = td_losses(quantiles, targets, self.options.loss).squeeze(1)
+        diagnostics = {"q_value": quantiles.detach().mean() * self.policy.reward_scale.unit}
+        if not self.options.prioritized:
+            return Loss(losses.mean(), diagnostics)
+        errors = losses if self.options.distributional else (quantiles - targets).abs().squeeze(1)
+        return Loss((batch.extras["weights"] * losses).mean(), diagnostics, errors=errors)
 
     def scheduled_values(self) -> dict[str, float]:
-        epsilon = self.epsilon.at(self.num_timesteps / self.options.total_timesteps)
-        return {**super().scheduled_values(), "epsilon": epsilon}
+        done = self.num_timesteps / self.options.total_timesteps
+        values = {**super().scheduled_values(), "epsilon": self.epsilon.at(done)}
+        return (
+            values | {"priority_beta": self.beta.at(done)} if self.options.prioritized else values
+        )
+
+    def example_batch(self, rows: int) -> DQNBatch:
+        return self._read_batch(np.zeros(rows, np.int64), np.random.default_rng(0))
 
     def workload(self) -> Workload:
         options = self.options
@@ -170,6 +239,19 @@ class DQNModule(RLModule):
         learning = max(0.0, 1 - options.learning_starts / options.total_timesteps)
         updates = learning * steps / options.train_freq * self._updates_per_round()
         return Workload(updates, steps, options.batch_size)
+
+    def _read_batch(self, rows: np.ndarray, source: np.random.Generator) -> DQNBatch:
+        options, replay, extras = self.options, self.replay, {}
+        if replay.priorities is not None:
+            beta = self.beta.at(self.num_timesteps / options.total_timesteps)
+            extras["weights"] = torch.from_numpy(replay.priorities.weights(rows, beta)).float()
+        if options.noisy:
+            shape = (3, 1, self.policy.q_network.noise_size)
+            extras["noise"] = torch.from_numpy(source.standard_normal(shape, np.float32))
+        batch = DQNBatch(*replay.read(rows, options.gamma, options.n_steps), extras)
+        if self.device.type == "cpu":
+            return batch
+        return map_columns(lambda column: column.to(self.device), batch)
 
     def _exploration_noise(self, source: np.random.Generator, steps_of_round: range) -> np.ndarray:
         options, n_envs = self.options, self.n_envs

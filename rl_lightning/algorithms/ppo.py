@@ -15,6 +15,7 @@ from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate, Share
 from rl_lightning.errors import require_memory
 from rl_lightning.experience.datasets import RolloutDataset
+from rl_lightning.experience.stream import blank_transitions
 from rl_lightning.experience.transitions import Transitions, split_rows, take_rows
 from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
 from rl_lightning.objectives.returns import (
@@ -111,7 +112,7 @@ class PPOModule(RLModule):
         rows = self.to_batch(rollout)
         self.record("explained_variance", float(explained_variance(rows.values, rows.returns)))
         for batch in self._minibatches(rows):
-            if not self.update(batch):
+            if not self.update(batch).applied:
                 break
 
     @torch.no_grad()
@@ -167,6 +168,9 @@ class PPOModule(RLModule):
         return Loss(
             total, diagnostics, veto=surrogate.approx_kl > _KL_TOLERANCE * coefficients.target_kl
         )
+
+    def example_batch(self, rows: int) -> PPOBatch:
+        return self.to_batch(blank_transitions(self.policy, rows))
 
     def workload(self) -> Workload:
         options = self.options

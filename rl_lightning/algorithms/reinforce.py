@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate
 from rl_lightning.experience.datasets import EpisodeDataset
+from rl_lightning.experience.stream import blank_transitions
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss, policy_gradient_loss
 from rl_lightning.objectives.returns import (
@@ -115,6 +116,9 @@ class REINFORCEModule(RLModule):
             diagnostics["explained_variance"] = explained_variance(values, batch.returns)
             total = total + self.coefficients.vf_coef * diagnostics["value_loss"]
         return Loss(total, diagnostics)
+
+    def example_batch(self, rows: int) -> EpisodeBatch:
+        return self.to_batch(blank_transitions(self.policy, rows))
 
     def workload(self) -> Workload:
         options, ranks = self.options, self.trainer.world_size

@@ -39,7 +39,7 @@ def code_in_options(options: Mapping[str, Any]) -> list[str]:
         value = options.get(key)
         if isinstance(value, str) and ":" in value:
             names.append(value)
-        elif isinstance(value, dict) and "class_path" in value:
+        elif isinstance(value, Mapping) and "class_path" in value:
             names.append(str(value["class_path"]))
     return names
 
@@ -62,8 +62,8 @@ def code_in_trainer(settings: Mapping[str, Any]) -> list[str]:
             names.append(f"{key}={value}")
         elif not (key in _TRAINER_TEXT_SETTINGS and isinstance(value, str)):
             for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, dict) or (isinstance(item, str) and not _is_word(item)):
-                    names += _unsafe_parts(item) or _nested_code(item)
+                if not _is_plain(item):
+                    names += _unsafe_parts([item]) or _nested_code(item)
     return names
 
 
@@ -88,9 +88,11 @@ def _is_safe(reference: str) -> bool:
     return any(re.fullmatch(pattern, module) and name in names for pattern, names in _SAFE.items())
 
 
-def _is_word(text: str) -> bool:
-    """Such as `ddp` or `bf16-mixed`: no class, and no file that could name one."""
-    return bool(re.fullmatch(r"[a-z0-9_, -]*", text)) and not os.path.isfile(text)
+def _is_plain(value: Any) -> bool:
+    """A number, or a word such as `ddp`: no class, and no file that could name one."""
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[a-z0-9_, -]*", value)) and not os.path.isfile(value)
+    return value is None or isinstance(value, int | float)
 
 
 def _nested_code(part: Any) -> Iterator[str]:

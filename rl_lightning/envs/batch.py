@@ -95,6 +95,8 @@ class LocalEnvs(EnvBatch):
             )
             if masked:
                 self._masks[index] = read_mask(envs[index], info)
+            elif info and MASK in info:
+                refuse_late_mask(index, self._action_space)
             if terminated or truncated:
                 endings[index] = Ending(bool(terminated), read_report(index, info, self._info_keys))
         return Outcome(self._layout.stack(observations, self._masks), rewards, endings, active)
@@ -123,6 +125,11 @@ def read_mask(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Any:
     if MASK in info:
         return info[MASK]
     return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
+
+
+def refuse_late_mask(index: int, action_space: Space[Any]) -> None:
+    if not isinstance(action_space, spaces.Box):
+        raise BadOutput(index, f"an {MASK} in info, but reset() gave none. Give it there too.")
 
 
 def read_report(index: int, info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:

@@ -28,14 +28,17 @@ def env_factory(
     """A function that returns a new, wrapped environment, and can be sent to a worker."""
     if isinstance(env, str):
         env = _look_up(env)
+    elif isinstance(env, Mapping):  # How a checkpoint keeps a `functools.partial`.
+        env = user_code.resolve(dict(env))
     if isinstance(env, EnvSpec):
+        kwargs = user_code.fit_arguments(_creator(env), kwargs)
         own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
         _check_arguments(_creator(env), env.id, {**env.kwargs, **own})
         # Our own checks cover what the checker does, and name the step at fault.
         create = functools.partial(gymnasium.make, env, disable_env_checker=True, **kwargs)
     elif callable(env):
         _check_arguments(env, getattr(env, "__name__", "The environment"), kwargs)
-        create = functools.partial(env, **kwargs)
+        create = functools.partial(env, **user_code.fit_arguments(env, kwargs))
     elif kwargs:
         raise OptionError("env_kwargs cannot apply to an environment that is already built.")
     else:

@@ -47,11 +47,15 @@ class EnvSource:
 
     def open(self, size: int, n_workers: int = 0, *, spare: bool = False) -> EnvBatch:
         """`size` environments, unless the user's vector environment has a size of its own."""
-        if self._ready is not None and not spare:
+        if self._ready is not None and not spare and not n_workers:
             return VectorEnvs(self._ready, self.layout, self._info_keys, owned=False)
+        if n_workers and self.vector_size:
+            raise OptionError("n_workers cannot apply to a vector environment. Use AsyncVectorEnv.")
         assert self._make is not None
         build = functools.partial(_build_batch, self._make, self.layout, self._info_keys)
-        return WorkerEnvs(build, size, n_workers) if n_workers else build(size)
+        if n_workers:
+            return WorkerEnvs(build, size, n_workers)
+        return build(size, self._seen if spare else ())
 
     def require_like(self, other: "EnvSource", name: str) -> None:
         """One policy must be able to act in both."""
@@ -66,7 +70,11 @@ class EnvSource:
         if own != others:
             raise OptionError(f"{name} must have the observations, actions and masks of env.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_seen": []}
+
     def _inspect(self, env: Any) -> None:
+        self._seen = [each.unwrapped for each in (env, *getattr(env.unwrapped, "envs", ()))]
         self.vector_size: int | None = env.num_envs if isinstance(env, VectorEnv) else None
         prefix = "single_" if self.vector_size else ""
         for name in (f"{prefix}observation_space", f"{prefix}action_space"):
@@ -87,12 +95,23 @@ class EnvSource:
 
 
 def _build_batch(
-    make: Callable[[], Any], layout: Layout, info_keys: Sequence[str], size: int
+    make: Callable[[], Any],
+    layout: Layout,
+    info_keys: Sequence[str],
+    size: int,
+    taken: Sequence[Any] = (),
 ) -> EnvBatch:
     envs = [make()]
+    if not isinstance(envs[0], VectorEnv):
+        envs += [make() for _ in range(size - 1)]
+    if len({id(env.unwrapped) for env in envs} - set(map(id, taken))) < len(envs):
+        raise EnvError(
+            "The function returns the same environment each time, but parallel environments and "
+            "evaluation each need their own. Build it inside the function, or pass the environment "
+            "itself, which is then copied."
+        )
     if isinstance(envs[0], VectorEnv):
         return VectorEnvs(envs[0], layout, info_keys, owned=True)
-    envs += [make() for _ in range(size - 1)]
     return LocalEnvs(envs, layout, info_keys)
 
 

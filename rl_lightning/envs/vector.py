@@ -11,7 +11,14 @@ from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, read_mask, read_report
+from rl_lightning.envs.batch import (
+    Ending,
+    EnvBatch,
+    Outcome,
+    read_mask,
+    read_report,
+    refuse_late_mask,
+)
 from rl_lightning.envs.layout import MASK, Arrays, Layout
 from rl_lightning.errors import EnvError
 
@@ -57,6 +64,8 @@ class VectorEnvs(EnvBatch):
         stepped = [index for index in active if not self._ended[index]]
         ended = np.logical_or(terminated, truncated)
         self._take(observations, infos)
+        if MASK in infos and not self._layout.mask_groups:
+            refuse_late_mask(0, self._env.single_action_space)
 
         last_observations, last_masks = list(self._observations), list(self._masks)
         same_step = self._mode is AutoresetMode.SAME_STEP

@@ -22,7 +22,7 @@ class Actor:
         self._device = policy.device
         blank = policy.layout.blank_inputs(rows)
         self._inputs = {name: torch.tensor(array) for name, array in blank.items()}
-        self._noise = torch.zeros(rows, *policy.head.noise_shape)
+        self._noise = torch.zeros(rows, *policy.noise_shape)
         self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
         self._noise_view = self._noise.numpy()
         self._output_views: list[np.ndarray] = []

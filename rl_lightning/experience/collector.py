@@ -97,21 +97,24 @@ class Collector:
         favour short episodes.
         """
         remaining = [len(range(index, count, self.size)) for index in self._everyone]
-        active = self._everyone[:count]
-        inputs = self._start_episodes(self._everyone)
-        began = self.total_steps
-        while active:
-            step = self._step(inputs, act, active)
-            inputs = step.next_observations
-            if self.total_steps - began >= limit:
-                self._cut_long_episodes(step, limit)
-            yield step
-            if step.endings:
-                for index in step.endings:
-                    remaining[index] -= 1
-                active = [index for index in active if remaining[index]]
-                if again := sorted(index for index in step.endings if remaining[index]):
-                    inputs = self._restart(inputs, again)
+        while active := [index for index in self._everyone if remaining[index]]:
+            inputs, began = self._start_episodes(self._everyone), self.total_steps
+            while active:
+                step = self._step(inputs, act, active)
+                inputs = step.next_observations
+                cut = (
+                    self._cut_long_episodes(step, limit)
+                    if self.total_steps - began >= limit
+                    else []
+                )
+                yield step
+                if step.endings:
+                    for index in step.endings:
+                        remaining[index] -= 1
+                    # A vector environment resets a member that has not ended only with all others.
+                    active = [index for index in active if remaining[index] and index not in cut]
+                    if again := [index for index in active if index in step.endings]:
+                        inputs = self._restart(inputs, again)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"seeds": self._seeds.bit_generator.state, "total_steps": self.total_steps}
@@ -148,12 +151,13 @@ class Collector:
             self.finished.append(Episode(log.scores[index], log.lengths[index], ending.report))
         return Step(inputs, actions, rewards, next_inputs, endings, stepped)
 
-    def _cut_long_episodes(self, step: Step, limit: float) -> None:
+    def _cut_long_episodes(self, step: Step, limit: float) -> list[int]:
         log = self._log
-        for index in step.stepped:
-            if log.lengths[index] >= limit and index not in step.endings:
-                step.endings[index] = Ending(terminated=False, report={})
-                self.finished.append(Episode(log.scores[index], log.lengths[index], {}, cut=True))
+        cut = [i for i in step.stepped if log.lengths[i] >= limit and i not in step.endings]
+        for index in cut:
+            step.endings[index] = Ending(terminated=False, report={})
+            self.finished.append(Episode(log.scores[index], log.lengths[index], {}, cut=True))
+        return cut
 
     def _restart(self, inputs: Arrays, indices: list[int]) -> Arrays:
         return _replace_rows(inputs, indices, self._start_episodes(indices))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -18,8 +19,8 @@ from rl_lightning.experience.stream import ExperienceStream, Noise
 from rl_lightning.experience.transitions import Transitions, map_columns
 
 Block = TypeVar("Block")
-Round = Iterator[Transitions[Tensor]]
-"""An endless supply of batches, sampled from the replay as it now stands."""
+Round = Iterator[np.ndarray]
+"""An endless supply of batches, as rows of the replay as it now stands."""
 
 
 class ExperienceDataset(IterableDataset[Block], ABC):
@@ -94,9 +95,5 @@ class ReplayDataset(ExperienceDataset[Iterator[Round]]):
             yield batches
 
     def _batches(self) -> Round:
-        device = self.stream.policy.device
         while True:
-            batch = self.replay.sample(self.batch_size, self.stream.shuffling)
-            yield (
-                batch if device.type == "cpu" else map_columns(lambda rows: rows.to(device), batch)
-            )
+            yield self.replay.choose(self.batch_size, self.stream.shuffling)

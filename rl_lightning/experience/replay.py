@@ -1,67 +1,166 @@
 """The replay buffer of DQN."""
 
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.envs.layout import Layout
 from rl_lightning.errors import require_memory
-from rl_lightning.experience.transitions import Transitions, columns, with_columns
+from rl_lightning.experience.frames import FramePool
+from rl_lightning.experience.priorities import Priorities
+from rl_lightning.experience.transitions import Transitions, map_columns
+
+_NONE = -1
+_SPARE_FRAMES = 0.1  # Room for each episode's last frame, if episodes average 10 steps or more.
+
+
+class Sample(NamedTuple):
+    observations: dict[str, Tensor]
+    actions: Tensor
+    rewards: Tensor
+    """The discounted sum of the environment's own rewards, over up to n steps."""
+    next_observations: dict[str, Tensor]
+    """After those steps."""
+    discounts: Tensor
+    """For the value of `next_observations`: γ to the number of steps, or 0 after termination."""
 
 
 class ReplayBuffer:
-    """The newest `capacity` transitions, in arrays that are allocated once."""
+    """The newest `capacity` transitions, in arrays that are allocated once.
 
-    def __init__(self, capacity: int, example: Transitions[Tensor], local_ranks: int = 1) -> None:
-        require_memory(
-            local_ranks * capacity * sum(column[0].nbytes for column in columns(example)),
-            f"A replay buffer of {capacity:,} transitions",
-            "Lower buffer_size.",
-        )
+    A row holds no observation, but the pool's slots of its stack and of the frame that followed.
+    """
+
+    def __init__(
+        self, capacity: int, layout: Layout, alpha: float | None = None, local_ranks: int = 1
+    ) -> None:
+        """With `alpha`, rows are sampled by priority."""
+        frames = int(capacity * (1 + _SPARE_FRAMES))
+        size = frames * layout.row_bytes() / layout.frames + capacity * (4 * layout.frames + 32)
+        what = f"A replay buffer of {capacity:,} transitions"
+        require_memory(local_ranks * size, what, "Lower buffer_size.")
         self.capacity = capacity
-        self._example = example
+        self.priorities = None if alpha is None else Priorities(capacity, alpha)
+        self._pool = FramePool(layout, frames)
+        index = np.int32 if capacity * (layout.frames + 1) < 2**31 else np.int64
+        self._slots = np.empty((capacity, layout.frames + 1), index)
+        self._following = np.empty(capacity, index)
+        """The row of the same episode's next step."""
+        self._actions = np.empty(capacity, np.int64)
+        self._rewards = np.empty(capacity, np.float32)
+        self._terminated = np.empty(capacity, bool)
         self._added = 0
-        # The system lends memory as it is first written, so an unfilled buffer costs little.
-        self._tensors = [
-            torch.empty(capacity, *column.shape[1:], dtype=column.dtype)
-            for column in columns(example)
-        ]
-        self._arrays = [tensor.numpy() for tensor in self._tensors]
+        self._latest: dict[int, int] = {}
+        """For each environment in the middle of an episode, the number of its newest transition."""
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
-    def add(self, transitions: Transitions[np.ndarray]) -> None:
-        count = len(transitions.rewards)
-        kept = min(count, self.capacity)
-        self._added += count
-        start = (self._added - kept) % self.capacity
-        fits = start + kept <= self.capacity
-        places = (
-            slice(start, start + kept) if fits else np.arange(start, start + kept) % self.capacity
-        )
-        for array, rows in zip(self._arrays, columns(transitions), strict=True):
-            array[places] = rows if kept == count else rows[-kept:]
+    def add(self, new: Transitions[np.ndarray]) -> None:
+        if len(new.actions) > self.capacity:  # Rows must be written before they can be evicted.
+            for piece in np.array_split(np.arange(len(new.actions)), 2):
+                self.add(map_columns(operator.itemgetter(piece), new))
+            return
+        rows, arrivals = [], []
+        for index, (env, is_over) in enumerate(
+            zip(new.envs.tolist(), new.resets.tolist(), strict=True)
+        ):
+            row = self._added % self.capacity
+            if self._added >= self.capacity:
+                self._evict(row)
+            before = self._latest.pop(env, _NONE)
+            if before > max(_NONE, self._added - self.capacity):
+                self._following[before % self.capacity] = row
+                stack = self._slots[before % self.capacity].tolist()[1:]
+            else:
+                stack = self._pool.store_stack(new.observations, index)
+            arrivals.append(self._pool.claim())
+            self._slots[row], self._following[row] = [*stack, arrivals[-1]], _NONE
+            if not is_over:
+                self._latest[env] = self._added
+            rows.append(row)
+            self._added += 1
 
-    def sample(self, size: int, source: np.random.Generator) -> Transitions[Tensor]:
-        """`size` different transitions, each as likely as any other."""
-        rows = torch.from_numpy(source.choice(len(self), size, replace=False, shuffle=False))
-        return with_columns(
-            self._example, [tensor.index_select(0, rows) for tensor in self._tensors]
-        )
+        self._pool.write(arrivals, self._pool.newest(new.next_observations))
+        places = np.array(rows)
+        self._actions[places], self._rewards[places] = new.actions, new.rewards
+        self._terminated[places] = new.terminated
+        if self.priorities is not None:
+            self.priorities.admit(places)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a copy, the arrays would no longer be views of the tensors."""
-        vars(self).update(state, _arrays=[tensor.numpy() for tensor in state["_tensors"]])
+    def cut(self, envs: Iterable[int]) -> None:
+        """These environments have left their episodes unfinished."""
+        for env in envs:
+            self._latest.pop(env, None)
+
+    def choose(self, size: int, source: np.random.Generator) -> np.ndarray:
+        """Rows by priority; or else different rows, each as likely as any other."""
+        if self.priorities is not None:
+            return self.priorities.sample(size, source)
+        return source.choice(len(self), size, replace=False, shuffle=False)
+
+    def read(self, rows: np.ndarray, gamma: float, n_steps: int = 1) -> Sample:
+        """Looks up to `n_steps` ahead from each row, but never past the end of its episode."""
+        last, rewards = rows, self._rewards[rows]
+        discounts: Any = np.float32(gamma)
+        for _ in range(n_steps - 1):
+            following = self._following[last]
+            goes_on = (following != _NONE) & ~self._terminated[last]
+            last = np.where(goes_on, following, last)
+            rewards = rewards + goes_on * discounts * self._rewards[last]
+            discounts = np.where(goes_on, discounts * np.float32(gamma), discounts)
+        slots = self._slots.take(rows, axis=0)
+        last_slots = slots if last is rows else self._slots.take(last, axis=0)
+        return Sample(
+            self._pool.read(slots[:, :-1]),
+            torch.from_numpy(self._actions[rows]),
+            torch.from_numpy(rewards),
+            self._pool.read(last_slots[:, 1:]),
+            torch.from_numpy(discounts * ~self._terminated[last]),
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the transitions, which `filled` offers without a copy."""
-        return {"added": self._added}
+        """All but the arrays, which `filled` offers without a copy."""
+        return {
+            "added": self._added,
+            "latest": dict(self._latest),
+            "pool": self._pool.state_dict(),
+            "largest_priority": self.priorities and self.priorities.largest,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._added = state["added"]
+    def load(self, state: dict[str, Any], fill: Callable[[int, np.ndarray], None]) -> None:
+        """`fill` writes what was saved of each array of `filled`, given its place in that list."""
+        self._added, self._latest = state["added"], state["latest"]
+        self._pool.load_state_dict(state["pool"])
+        if self.priorities is not None:
+            self.priorities.leaves[:] = 0
+        for number, array in enumerate(self.filled()):
+            fill(number, array)
+        if self.priorities is not None:
+            self.priorities.largest = state["largest_priority"]
+            self.priorities.rebuild()
 
     def filled(self) -> list[np.ndarray]:
-        """Views of the rows in use, to save from or to load into."""
-        return [array[: len(self)] for array in self._arrays]
+        """Views of all that is in use."""
+        arrays: list[np.ndarray] = [
+            self._actions,
+            self._rewards,
+            self._terminated,
+            self._slots,
+            self._following,
+        ]
+        if self.priorities is not None:
+            arrays.append(self.priorities.leaves)
+        return [array[: len(self)] for array in arrays] + self._pool.filled()
+
+    def _evict(self, row: int) -> None:
+        """Frees the frames that the episode's next step, if there is one, does not share."""
+        slots = self._slots[row].tolist()
+        if self._following[row] == _NONE:
+            self._pool.release(slots)
+        elif slots[0] != slots[1]:
+            self._pool.release(slots[:1])

@@ -116,8 +116,9 @@ class ExperienceStream:
         is_first = self.progress.timesteps == 0
         for tally in self.ranks.gather(own):
             self._count(tally)
-        if is_first:
-            # An untrained policy all but ignores its inputs, so the first rows can serve as theirs.
+        if is_first and not self.policy.layout.memory_size:
+            # An untrained policy all but ignores its inputs, so the first rows can set their scale.
+            # Not so with memory: the stored states would no longer fit.
             for normalizer in normalizers.values():
                 normalizer.refresh()
         return transitions
@@ -171,7 +172,8 @@ def blank_transitions(policy: Policy, rows: int) -> Transitions[torch.Tensor]:
     inputs = policy.layout.blank_inputs(rows)
     actions = Actor(policy, rows)(inputs, 0.0)[0]
     flags = np.ones(rows, bool)
-    blank = Transitions(inputs, actions, np.zeros(rows, np.float32), inputs, flags, flags)
+    rewards, envs = np.zeros(rows, np.float32), np.arange(rows)
+    blank = Transitions(inputs, actions, rewards, inputs, flags, flags, flags, envs)
     return map_columns(torch.tensor, blank)
 
 
@@ -185,11 +187,12 @@ def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
             return np.concatenate(per_step)
         return np.array(per_step).swapaxes(0, 1).reshape(size * count, *per_step[0].shape[1:])
 
-    terminated, ends = np.zeros(size * count, bool), np.zeros(size * count, bool)
-    ends[count - 1 :: count] = True
+    terminated, resets = np.zeros(size * count, bool), np.zeros(size * count, bool)
     for time, ended in enumerate(endings):
         for index, ending in ended.items():
-            terminated[index * count + time], ends[index * count + time] = ending.terminated, True
+            terminated[index * count + time], resets[index * count + time] = ending.terminated, True
+    ends = resets.copy()
+    ends[count - 1 :: count] = True
     grid = Transitions(
         {name: rows([arrays[name] for arrays in observations]) for name in observations[0]},
         rows(actions),
@@ -197,6 +200,8 @@ def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
         {name: rows([arrays[name] for arrays in next_observations]) for name in observations[0]},
         terminated,
         ends,
+        resets,
+        np.arange(size).repeat(count),
     )
     if sum(map(len, stepped)) == size * count:
         return grid

@@ -24,6 +24,10 @@ class Transitions(NamedTuple, Generic[Array]):
     """The episode is over, and nothing more can be earned. A time limit does not count."""
     ends: Array
     """The next row does not follow on from this one, for whatever reason."""
+    resets: Array
+    """The episode is over, by termination or truncation."""
+    envs: Array
+    """Which environment took the step."""
 
 
 def columns(batch: tuple[Any, ...]) -> list[Any]:

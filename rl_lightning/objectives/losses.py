@@ -1,4 +1,4 @@
-"""The terms of the three algorithms' losses. Inputs are `[rows]`, and results are scalars."""
+"""The terms of the three algorithms' losses. Unless they say otherwise, inputs are `[rows]`."""
 
 from typing import Literal, NamedTuple
 
@@ -16,11 +16,26 @@ class Loss(NamedTuple):
     """Further scalars, each logged as `train/<name>`."""
     veto: Tensor | None = None
     """A boolean scalar. Where it is true, the update is not made."""
+    errors: Tensor | None = None
+    """How wrong each row was, `[rows]`. `update` hands them back, for prioritised replay."""
 
 
-def td_loss(q_values: Tensor, targets: Tensor, kind: Literal["huber", "mse"]) -> Tensor:
+def td_losses(q_values: Tensor, targets: Tensor, kind: Literal["huber", "mse"]) -> Tensor:
+    """One for each row."""
     distance = functional.smooth_l1_loss if kind == "huber" else functional.mse_loss
-    return distance(q_values, targets.detach())
+    return distance(q_values, targets, reduction="none")
+
+
+def quantile_losses(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """The quantile Huber loss (Dabney et al., 2018) of each row, from `[rows, quantiles]`.
+
+    Every target pulls on every quantile, with a weight that depends on which side it lies.
+    """
+    count = quantiles.shape[1]
+    levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    own, other = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])
+    weights = torch.where(other < own, 1 - levels, levels)
+    return (weights * td_losses(own, other, "huber")).mean(2).sum(1)
 
 
 def policy_gradient_loss(log_probs: Tensor, weights: Tensor) -> Tensor:
@@ -42,9 +57,8 @@ def clipped_surrogate(
     ratios = log_ratios.exp()
     clipped = ratios.clamp(1 - clip_range, 1 + clip_range)  # type: ignore[arg-type]
     loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
-    with torch.no_grad():
-        approx_kl = (ratios - 1 - log_ratios).mean()
-        clip_fraction = (clipped != ratios).float().mean()
+    approx_kl = (ratios - 1 - log_ratios).mean()
+    clip_fraction = (clipped != ratios).float().mean()
     return Surrogate(loss, approx_kl, clip_fraction)
 
 

@@ -24,9 +24,7 @@ def discounted_returns(rewards: Tensor, ends: Tensor, gamma: float) -> Tensor:
     return discounted_sums(rewards, gamma * ~ends)
 
 
-def td_targets(
-    rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: float | Tensor
-) -> Tensor:
+def td_targets(rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: float) -> Tensor:
     """The reward, plus the value of what follows unless the episode terminated.
 
     A truncated episode would have gone on, so its last observation keeps its value.

@@ -26,7 +26,7 @@ class Categorical(NamedTuple):
     """`[rows, choices]`, or `[rows, components, choices]` for independent components."""
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return _sum_per_row(select(self.log_probs, actions))
+        return _sum_per_row(self.log_probs.gather(-1, actions[..., None]))
 
     def entropy(self) -> Tensor:
         return -_sum_per_row(self.log_probs.exp() * self.log_probs)
@@ -49,11 +49,6 @@ class Gaussian(NamedTuple):
 
 
 Distribution = Categorical | Gaussian
-
-
-def select(scores: Tensor, actions: Tensor) -> Tensor:
-    """Each action's entry in the last axis of `scores`."""
-    return scores.gather(-1, actions[..., None])[..., 0]
 
 
 def forbid(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -209,7 +204,7 @@ def action_head(space: Space[Any], log_std_init: float) -> ActionHead:
 
 
 def _sum_per_row(values: Tensor) -> Tensor:
-    return values if values.ndim == 1 else values.flatten(1).sum(1)
+    return values.flatten(1).sum(1)
 
 
 def _to_float32(bound: Tensor, towards: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_lightning.envs.layout import MASK, MEMORY
 from rl_lightning.policies.actions import Categorical, DiscreteHead, Distribution
 from rl_lightning.policies.encoders import Tensors
-from rl_lightning.policies.networks import Memory, init_orthogonal
+from rl_lightning.policies.networks import Memory, init_orthogonal, mlp
 from rl_lightning.policies.policy import Choice, Policy, PolicySpec
 
 _ROWS_AT_ONCE = 1024  # Bounds the memory that a CNN's activations take.
@@ -23,9 +23,9 @@ class ActorCritic(Policy):
         self.memory = None
         if spec.memory_size:
             self.memory = Memory(self.encoder.size, spec.memory_size, spec.sequence_length)
-        features = self.encoder.size + spec.memory_size
-        self.actor = self._build_mlp(features, self.head.size)
-        self.critic = self._build_mlp(features, 1) if spec.critic else None
+        sizes = [self.encoder.size + spec.memory_size, *self.hidden_sizes]
+        self.actor = mlp([*sizes, self.head.size], spec.activation, spec.layer_norm)
+        self.critic = mlp([*sizes, 1], spec.activation, spec.layer_norm) if spec.critic else None
 
         init_orthogonal(self.encoder.networks)
         init_orthogonal(self.actor, last_gain=0.01)  # Start out near the uniform policy.

@@ -16,7 +16,7 @@ from rl_lightning.envs.spaces import choice_counts, space_from_data, space_to_da
 from rl_lightning.errors import EnvError
 from rl_lightning.policies.actions import action_head
 from rl_lightning.policies.encoders import Encoder, Tensors
-from rl_lightning.policies.networks import Activation, mlp
+from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.normalizers import RewardScale
 
 _SPACES = ("observation_space", "action_space")
@@ -37,6 +37,9 @@ class PolicySpec:
     layer_norm: bool = False
     # For a Q-network:
     epsilon: float = 0.0
+    dueling: bool = False
+    noisy: bool = False
+    n_quantiles: int = 1
     # For an actor and critic:
     critic: bool = True
     log_std_init: float = 0.0
@@ -78,6 +81,7 @@ class Policy(nn.Module, ABC):
         self.encoder = Encoder(self.layout, spec.normalize_observations, spec.encoder)
         self.head = action_head(spec.action_space, spec.log_std_init)
         self.reward_scale = RewardScale()
+        self.noise_shape = self.head.noise_shape
         self._previous: tuple[Arrays, np.ndarray | None] | None = None
 
     @abstractmethod
@@ -97,7 +101,7 @@ class Policy(nn.Module, ABC):
         """An action that `env.step` takes. Sampling draws on NumPy's global generator."""
         arrays = self._arrays(observation, action_mask)
         if deterministic:
-            noise = np.zeros((1, *self.head.noise_shape), np.float32)
+            noise = np.zeros((1, *self.noise_shape), np.float32)
         else:
             noise = self.draw_noise(np.random, (1,)).astype(np.float32)  # type: ignore[arg-type]
         choice = self(self._tensors(arrays), torch.from_numpy(noise).to(self.device))
@@ -120,11 +124,11 @@ class Policy(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.reward_scale.unit.device
 
-    def _build_mlp(self, inputs: int, outputs: int) -> nn.Sequential:
-        hidden = self.spec.net_arch
-        if hidden is None:
-            hidden = [] if self.encoder.is_deep else [64, 64]
-        return mlp([inputs, *hidden, outputs], self.spec.activation, self.spec.layer_norm)
+    @property
+    def hidden_sizes(self) -> list[int]:
+        if self.spec.net_arch is None:
+            return [] if self.encoder.is_deep else [64, 64]
+        return self.spec.net_arch
 
     def _inputs(self, observation: Any, action_mask: Any = None) -> Tensors:
         return self._tensors(self._arrays(observation, action_mask))

@@ -10,39 +10,72 @@ from rl_lightning.envs.layout import MASK
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.encoders import Tensors
 from rl_lightning.policies.policy import Choice, Policy, PolicySpec
+from rl_lightning.policies.q_network import QNetwork
 
 _OVERWHELMING = 1e20
 
 
 class QPolicy(Policy):
+    """Without `distributional`, an action's return has one quantile: its Q-value."""
+
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__(spec)
-        self.q_network = self._build_mlp(self.encoder.size, self.head.size)
+        self.q_network = QNetwork(
+            [self.encoder.size, *self.hidden_sizes],
+            self.head.size,
+            spec.n_quantiles,
+            spec.activation,
+            layer_norm=spec.layer_norm,
+            dueling=spec.dueling,
+            noisy=spec.noisy,
+        )
+        self.noise_shape = (self.head.size + self.q_network.noise_size,)
 
-    def q(self, inputs: Tensors) -> Tensor:
-        """`[rows, actions]`, in scaled rewards, forbidden actions included."""
-        return self.q_network(self.encoder(inputs)).float()
-
-    def best_q(self, inputs: Tensors) -> Tensor:
-        """The Q-value of the best allowed action, `[rows]`."""
-        return forbid(self.q(inputs), inputs.get(MASK)).amax(1)
+    def quantiles(self, inputs: Tensors, weight_noise: Tensor | None = None) -> Tensor:
+        """`[rows, actions, quantiles]`, in scaled rewards, forbidden actions included."""
+        return self.q_network(self.encoder(inputs), weight_noise)
 
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
-        actions = self.head.choose(self.q(inputs), noise, inputs.get(MASK))
+        weight_noise = None
+        if self.spec.noisy:
+            noise, weight_noise = noise[:, : self.head.size], noise[:, self.head.size :]
+        q_values = mean_of_quantiles(self.quantiles(inputs, weight_noise))
+        actions = self.head.choose(q_values, noise, inputs.get(MASK))
         return Choice(actions, self.head.to_env(actions))
 
     def draw_noise(
         self, source: np.random.Generator, rows: tuple[int, ...], epsilon: np.ndarray | None = None
     ) -> np.ndarray:
-        """Epsilon-greedy: a row's noise is zero, or so large that the choice is uniform."""
+        """Epsilon-greedy: noise on a row's Q-values is zero, or so large that it alone decides.
+
+        The noise on the weights, if any, follows it.
+        """
         uniform = source.random((*rows, 1 + self.head.size))
         explores = uniform[..., :1] < (self.spec.epsilon if epsilon is None else epsilon)
-        return np.where(explores, uniform[..., 1:] * _OVERWHELMING, 0.0)
+        noise = np.where(explores, uniform[..., 1:] * _OVERWHELMING, 0.0)
+        if not self.spec.noisy:
+            return noise
+        return np.concatenate(
+            [noise, source.standard_normal((*rows, self.q_network.noise_size))], -1
+        )
 
     @torch.no_grad()
     def q_values(self, observation: Any) -> np.ndarray:
-        return (self.q(self._inputs(observation))[0] * self.reward_scale.unit).cpu().numpy()
+        return self._q_values(self._inputs(observation))[0].cpu().numpy()
 
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:
-        return float(self.best_q(self._inputs(observation, action_mask)) * self.reward_scale.unit)
+        inputs = self._inputs(observation, action_mask)
+        return float(forbid(self._q_values(inputs), inputs.get(MASK)).max())
+
+    def _q_values(self, inputs: Tensors) -> Tensor:
+        return mean_of_quantiles(self.quantiles(inputs)) * self.reward_scale.unit
+
+
+def mean_of_quantiles(quantiles: Tensor) -> Tensor:
+    return quantiles.squeeze(-1) if quantiles.shape[-1] == 1 else quantiles.mean(-1)
+
+
+def of_actions(quantiles: Tensor, actions: Tensor) -> Tensor:
+    """Each row's quantiles for its own action, `[rows, quantiles]`."""
+    return quantiles.gather(1, actions[:, None, None].expand(-1, 1, quantiles.shape[2])).squeeze(1)

@@ -9,11 +9,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from rl_lightning.console import say
-from rl_lightning.experience.stream import ExperienceStream, blank_transitions
+from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.training import compiler
 from rl_lightning.training.flat_update import FlatUpdate, check_optimizer
 from rl_lightning.training.inductor import Program, Uncompilable
-from rl_lightning.training.update import VETO, LightningUpdate
+from rl_lightning.training.update import VETO, LightningUpdate, Update
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -75,7 +75,7 @@ class Engine:
         programs: dict[str, Program] = {}
         if self._obstacle is None and isinstance(step, FlatUpdate):
             rows = _EXAMPLE_ROWS if workload.rows_vary else workload.rows
-            example = module.to_batch(blank_transitions(actor.policy, rows))
+            example = module.example_batch(rows)
             programs["Updating"] = step.program(example, any_rows=workload.rows_vary)
         else:
             say(f"Updating eagerly, because {self._obstacle}.")
@@ -98,15 +98,15 @@ class Engine:
         if isinstance(self._step, FlatUpdate):
             self._step.release()
 
-    def update(self, batch: Any) -> bool:
-        """One gradient step. False if the loss vetoed it."""
+    def update(self, batch: Any) -> Update:
         step = self._step
         if isinstance(step, FlatUpdate) and step.runner and (name := step.changed_number()):
             say(f"Updating eagerly from here on, because the loss reads `{name}`, which changed.")
             step.runner, self._stream.progress.loss_is_variable = None, True
-        report = step(batch)
+        report, *errors = step(batch)
         self._reports.append(report)
-        return not (step.names[-1] == VETO and report.tolist()[-1] > 0)
+        vetoed = step.names[-1] == VETO and report.tolist()[-1] > 0
+        return Update(not vetoed, errors[0] if errors else None)
 
     def take_reports(self) -> tuple[dict[str, float], int]:
         """The mean of each figure since the last call, and the number of updates behind it."""

@@ -1,5 +1,6 @@
 """One call of `Trainer.fit`: all that happens before, between and after an algorithm's blocks."""
 
+import secrets
 import statistics
 import time
 from pathlib import Path
@@ -72,27 +73,35 @@ class Fit(Session):
         self.cleanup.enter_context(
             lightning_internals.paced_by_steps(trainer, self.pacing.evaluation_due)
         )
+        self.cleanup.enter_context(
+            lightning_internals.before_each_stop_check(
+                trainer, lambda: self._block_end.agree(trainer, self.state.ranks)
+            )
+        )
         self.state.settings.setdefault("trainer", trainer_setup.settings_that_matter(trainer))
         savers = [RunCheckpoints(self.pacing)] if self._saves else []
         trainer_setup.install_callbacks(trainer, [self._block_end, *savers])
         if trainer.is_global_zero and (savers or trainer.loggers) and not trainer.fast_dev_run:
             if self._folder is None:
-                self._own(RunFolder.create(trainer))
+                self._own(RunFolder.create(trainer, self.state.run_id))
             assert self._folder is not None
+            if self._folder.is_new or not self.state.run_id:
+                self.state.run_id = secrets.token_hex(8)
             self._folder.direct_loggers(trainer, self._resumed_at)
-            self._folder.write_config(resume.run_config(module))
+            self._folder.label(self.state.run_id, resume.run_config(module))
 
     def check_checkpoint(self, path: Path) -> None:
-        if self.trainer.is_global_zero and (folder := folder_of(path)):
-            self._own(RunFolder.reopen(folder))
         checkpoint = read_checkpoint(path)
         resume.check_resumable(self.module, checkpoint, path)
+        section = checkpoint[SECTION]
         self._changes = resume.changed_options(self.module, checkpoint)
-        self.state.settings["seed_everything"] = checkpoint[SECTION]["settings"].get(
-            "seed_everything"
-        )
-        if self._folder is not None:
-            self._resumed_at = checkpoint[SECTION]["progress"]["timesteps"]
+        self.state.settings["seed_everything"] = section["settings"].get("seed_everything")
+        self.state.run_id = ""
+        if self.trainer.is_global_zero and (folder := folder_of(path, section["run_id"])):
+            self._own(RunFolder.reopen(folder))
+            self.state.run_id = section["run_id"]
+            # Until the lock was ours, another process could have saved again.
+            self._resumed_at = read_checkpoint(path)[SECTION]["progress"]["timesteps"]
             self.trainer.enable_autolog_hparams = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -136,8 +145,10 @@ class Fit(Session):
         self._block_began = self.progress.timesteps
         envs = module.env_source.open(module.n_envs, options.n_workers)
         self.cleanup.callback(stream.detach)
-        lost = sum(map(len, self.state.ranks.gather(stream.attach(envs))))
-        say(summary.opening(module, self._changes, lost))
+        lost = stream.attach(envs)
+        if self.state.replay is not None:
+            self.state.replay.cut(lost)
+        say(summary.opening(module, self._changes, sum(self.state.ranks.gather(len(lost)))))
         self.learner = Learner(module, self.curves)
         self.cleanup.callback(self.learner.engine.close)
         if "learning_rate" in self._changes:

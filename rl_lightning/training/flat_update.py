@@ -43,13 +43,13 @@ class FlatUpdate:
         self._rate_value = 0.0
         self._numbers_read: dict[str, float] = {}
 
-    def __call__(self, batch: Any) -> Tensor:
+    def __call__(self, batch: Any) -> list[Tensor]:
         if self._group["lr"] != self._rate_value:
             self._rate_value = self._group["lr"]
             self._rate.fill_(self._rate_value)
         rows = batch.actions.shape[0]
         if self.runner is not None and (rows > 1 if self._rows is None else rows == self._rows):
-            return self.runner(self._state + [column.contiguous() for column in columns(batch)])[0]
+            return self.runner(self._state + [column.contiguous() for column in columns(batch)])
 
         with learning_mode(self._module):
             loss: Loss = self._module.loss(batch)
@@ -90,7 +90,7 @@ class FlatUpdate:
             new[0] = torch.where(rate > 0, new[0], old[0])  # That branch divides by the rate.
             for target, value in zip(old, new, strict=True):
                 target.copy_(value if loss.veto is None else torch.where(loss.veto, target, value))
-            return [self._report(loss)]
+            return self._report(loss)
 
         batch_columns = columns(example)
         return Program(step, self._state + batch_columns, len(batch_columns) if any_rows else 0)
@@ -133,7 +133,7 @@ class FlatUpdate:
         )
         steps.fill_(step)
 
-    def _report(self, loss: Loss) -> Tensor:
+    def _report(self, loss: Loss) -> list[Tensor]:
         self.names, report = report_of(loss)
         return report
 

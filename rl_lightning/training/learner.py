@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from rl_lightning.errors import DivergenceError
 from rl_lightning.training.curves import CurveWriter
 from rl_lightning.training.engine import Engine
+from rl_lightning.training.update import Update
 
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
@@ -35,16 +36,16 @@ class Learner:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
 
-    def update(self, batch: Any) -> bool:
+    def update(self, batch: Any) -> Update:
         if not self._has_compiled:
             self._compile()
         if self._scheduled_at != self._progress.timesteps:
             self._scheduled_at = self._progress.timesteps
             if (rate := self._module.advance_schedules().get("learning_rate")) is not None:
                 self.set_learning_rate(rate)
-        applied = self.engine.update(batch)
-        self._progress.updates += applied
-        return applied
+        update = self.engine.update(batch)
+        self._progress.updates += update.applied
+        return update
 
     def take_reports(self) -> tuple[dict[str, float], int]:
         """The mean of each figure since the last call, and the number of updates behind it."""

@@ -5,6 +5,7 @@ stretch between two evaluations, however many blocks that takes.
 """
 
 import contextlib
+import functools
 import inspect
 import re
 import signal
@@ -50,6 +51,29 @@ def paced_by_steps(trainer: Any, evaluation_due: Callable[[], bool]) -> Iterator
     finally:
         trainer.log_every_n_steps = log_every_n_steps
         del loop.epoch_loop._should_check_val_fx, loop._warn_if_modules_in_eval_mode
+
+
+@contextlib.contextmanager
+def before_each_stop_check(trainer: Trainer, agree: Callable[[], None]) -> Iterator[None]:
+    """Calls `agree` after all hooks that could set `should_stop`, and before a loop reads it."""
+    fit_loop = trainer.fit_loop
+    places = [
+        (fit_loop, "on_advance_start"),
+        (fit_loop.epoch_loop, "on_advance_end"),
+        (fit_loop, "on_advance_end"),
+    ]
+
+    def then_agree(method: Callable[..., None], *arguments: Any) -> None:
+        method(*arguments)
+        agree()
+
+    for loop, name in places:
+        setattr(loop, name, functools.partial(then_agree, getattr(loop, name)))
+    try:
+        yield
+    finally:
+        for loop, name in places:
+            delattr(loop, name)
 
 
 def set_step_counters(trainer: Trainer, progress: Progress) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
 
 Checkpoint = dict[str, Any]
+Changes = dict[str, tuple[Any, Any]]
+"""For each name, the saved and the present value."""
 
 _NETWORK_FIELDS = (
     "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
-    "critic", "memory_size",
+    "dueling", "noisy", "n_quantiles", "critic", "memory_size",
 )  # fmt: skip
 
 
@@ -46,6 +49,7 @@ def add_run(module: "RLModule", checkpoint: Checkpoint) -> None:
         "format_version": file.FORMAT_VERSION,
         "class_path": class_path(module),
         "algorithm": _algorithm(module),
+        "run_id": state.run_id,
         "settings": state.settings,
         "policy": describe_policy(module.policy),
         "progress": dataclasses.asdict(state.progress),
@@ -69,8 +73,13 @@ def restore_run(module: "RLModule", checkpoint: Checkpoint, path: PathLike) -> d
     state.seed = section["resume"]["seed"]
     state.curves.restore(section["resume"]["curves"])
     state.load_own_state(own)
-    for number, array in enumerate([] if state.replay is None else state.replay.filled()):
-        file.read_attachment(path, f"rank{state.ranks.index}/{number}", array)
+    if state.replay is not None:
+        state.replay.load(
+            own["replay"],
+            lambda number, into: file.read_attachment(
+                path, f"rank{state.ranks.index}/{number}", into
+            ),
+        )
     return own["generators"]
 
 
@@ -96,8 +105,7 @@ def options_not_given(
     return saved
 
 
-def changed_options(module: "RLModule", checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    """The saved and the present value of each option that differs."""
+def changed_options(module: "RLModule", checkpoint: Checkpoint) -> Changes:
     return _differences(checkpoint["hyper_parameters"], module.hparams)
 
 
@@ -116,9 +124,7 @@ def check_resumable(module: "RLModule", checkpoint: Checkpoint, path: PathLike) 
             f"{ranks} cannot resume it. Use the same number of devices, or start a new run from "
             "its weights with init_from."
         )
-    changes = changed_options(module, checkpoint)
-    fixed = {name: changes[name] for name in module.options.fixed_on_resume if name in changes}
-    if fixed:
+    if fixed := _certain(changed_options(module, checkpoint), module.options.fixed_on_resume):
         raise CheckpointError(f"A resumed run cannot change {_listed(fixed)}.")
     spaces = ("observation_space", "action_space", "masked")
     saved_spec, spec = section["policy"]["spec"], module.policy.spec.to_data()
@@ -131,8 +137,7 @@ def check_same_network(module: "RLModule", checkpoint: Checkpoint, path: PathLik
     saved, own = checkpoint[SECTION]["policy"], describe_policy(module.policy)
     if saved["kind"] != own["kind"]:
         _check_algorithm(module, checkpoint, path)
-    changes = _differences(saved["spec"], {name: own["spec"][name] for name in _NETWORK_FIELDS})
-    if changes:
+    if changes := _certain(_differences(saved["spec"], own["spec"]), _NETWORK_FIELDS):
         raise CheckpointError(f"The weights in {path} do not allow a change of {_listed(changes)}.")
     saved_shapes, shapes = (
         {name: tensor.shape for name, tensor in weights.items()}
@@ -153,16 +158,25 @@ def _check_algorithm(module: "RLModule", checkpoint: Checkpoint, path: PathLike)
         raise CheckpointError(f"{path} comes from a {saved}, not a {_algorithm(module)}.")
 
 
-def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Python objects with no lasting name cannot be compared, and are taken on trust."""
+def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Changes:
+    # By way of JSON, a tuple equals the list that a config made of it.
     return {
         name: (saved[name], value)
         for name, value in own.items()
-        if saved.get(name, value) != value and not user_code.is_unsaved([saved[name], value])
+        if name in saved and saved[name] != value and json.dumps(saved[name]) != json.dumps(value)
     }
 
 
-def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+def _certain(changes: Changes, names: Iterable[str]) -> Changes:
+    """Python objects with no lasting name cannot be compared, and are taken on trust."""
+    return {
+        name: changes[name]
+        for name in names
+        if name in changes and not user_code.is_unsaved(changes[name])
+    }
+
+
+def _listed(changes: Changes) -> str:
     return ", ".join(f"{name} (from {old!r} to {new!r})" for name, (old, new) in changes.items())
 
 

@@ -25,6 +25,8 @@ from rl_lightning.training.lightning_internals import FolderLogger
 
 LAST = Path("checkpoints/last.ckpt")
 BEST = Path("checkpoints/best.ckpt")
+_RUN_ID = ".run_id"
+_WRITTEN_BY_A_RUN = (_RUN_ID, "config.yaml", "metrics.csv", "checkpoints/*")
 
 
 class RunFolder:
@@ -52,7 +54,7 @@ class RunFolder:
             ) from None
 
     @classmethod
-    def create(cls, trainer: Trainer) -> Self:
+    def create(cls, trainer: Trainer, run_id: str) -> Self:
         """The folder that the logger asks for, if no run has it; or else the next `version_N`."""
         loggers = _folder_loggers(trainer)
         root = loggers[0].root_dir if loggers else f"{trainer.default_root_dir}/lightning_logs"
@@ -61,10 +63,11 @@ class RunFolder:
         try:
             if loggers and lightning_internals.has_fixed_version(loggers[0]):
                 wanted = Path(loggers[0].log_dir)
-                if not any(wanted.glob("checkpoints/*")):
+                is_free = not any(any(wanted.glob(name)) for name in _WRITTEN_BY_A_RUN)
+                if is_free or _belongs_to(wanted, run_id):  # The same Trainer, called again.
                     with contextlib.suppress(filelock.Timeout):
                         return cls(wanted, is_new=not wanted.exists())
-                say(f"{wanted} holds another run, so this one gets a new folder.")
+                say(f"{wanted} is in use, so this run gets a new folder.")
             return cls(_make_next_version(Path(root).expanduser()), is_new=True)
         except OSError as error:
             raise OptionError(
@@ -84,7 +87,9 @@ class RunFolder:
             for events in self.path.glob("events.out.tfevents.*"):
                 _drop_events_after(events, resumed_at)
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
+    def label(self, run_id: str, config: Mapping[str, Any]) -> None:
+        with atomic_write(self.path / _RUN_ID) as file:
+            file.write(run_id.encode())
         with atomic_write(self.path / "config.yaml") as file:
             yaml.safe_dump(
                 dict(config), file, encoding="utf-8", sort_keys=False, allow_unicode=True
@@ -100,11 +105,15 @@ class RunFolder:
         self._lock.release()
 
 
-def folder_of(checkpoint: Path) -> Path | None:
+def folder_of(checkpoint: Path, run_id: str) -> Path | None:
     """The run of which this is the latest checkpoint. Any other starts a new folder."""
     checkpoint = checkpoint.absolute()
-    is_last = checkpoint.parts[-2:] == LAST.parts and checkpoint.is_file()
-    return checkpoint.parent.parent.resolve() if is_last else None
+    folder = checkpoint.parent.parent.resolve()
+    return folder if checkpoint.parts[-2:] == LAST.parts and _belongs_to(folder, run_id) else None
+
+
+def _belongs_to(folder: Path, run_id: str) -> bool:
+    return (folder / _RUN_ID).is_file() and (folder / _RUN_ID).read_bytes() == run_id.encode()
 
 
 def _folder_loggers(trainer: Trainer) -> list[FolderLogger]:
@@ -140,5 +149,7 @@ def _carry_over_rows(logger: CSVLogger, step: int | None) -> None:
     rows: list[Any] = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
     with warnings.catch_warnings(action="ignore"):
         writer = logger.experiment
-    writer.metrics += [row for row in rows if row["step"] and int(row["step"]) <= (step or 0)]
+    writer.metrics += [
+        row for row in rows if row["step"] and (step is None or int(row["step"]) <= step)
+    ]
     writer.save()

@@ -1,6 +1,7 @@
 """Writes `last.ckpt` and `best.ckpt`, and makes every save of the Trainer atomic."""
 
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,10 @@ class RunCheckpoints(ModelCheckpoint):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage == TrainerFn.FITTING:
             self._folder = pl_module.run_folder
-            self.dirpath = str((self._folder / LAST).parent)
+            self.dirpath = os.path.realpath((self._folder / LAST).parent)
+            for other in trainer.checkpoint_callbacks:
+                if isinstance(other, ModelCheckpoint) and other is not self:
+                    self._keep_off_our_files(other)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._ranks = pl_module.ranks
@@ -103,8 +107,14 @@ class RunCheckpoints(ModelCheckpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._carried_best = state_dict["best"]
 
+    def _keep_off_our_files(self, other: ModelCheckpoint) -> None:
+        if os.path.realpath(other.dirpath or "") == self.dirpath:
+            other.CHECKPOINT_NAME_LAST = f"{LAST.stem}-own"
+            if other.filename in (LAST.stem, BEST.stem):
+                other.filename = f"{other.filename}-own"
+
     def _save_if_due(self, trainer: Trainer) -> None:
-        if not trainer.should_stop and self._ranks.gather(time.monotonic() >= self._next_save)[0]:
+        if self._ranks.gather(not trainer.should_stop and time.monotonic() >= self._next_save)[0]:
             self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:

@@ -32,6 +32,8 @@ class RunState:
     replay: ReplayBuffer | None = None
     optimizer: torch.optim.Optimizer | None = None
     folder: Path | None = None
+    run_id: str = ""
+    """Ties checkpoints to their folder."""
     settled_at: int = 0
     """The collector's step count at the end of the last whole block."""
 
@@ -50,9 +52,7 @@ class RunState:
         }
 
     def load_own_state(self, state: dict[str, Any]) -> None:
-        """All but the global generators, which are set once the environments are back."""
+        """All but the replay, and the global generators, which wait for the environments."""
         assert self.stream is not None
         self.stream.load_state_dict(state["stream"])
         self.settled_at = self.stream.collector.total_steps
-        if self.replay is not None:
-            self.replay.load_state_dict(state["replay"])

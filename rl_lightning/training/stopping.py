@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from rl_lightning.ranks import Ranks
 from rl_lightning.training import lightning_internals
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -35,10 +36,9 @@ class BlockEnd(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         lightning_internals.flush_logs(trainer)
-        self.on_train_epoch_end(trainer, pl_module)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        for should_stop, number in pl_module.ranks.gather((trainer.should_stop, self.signal)):
+    def agree(self, trainer: Trainer, ranks: Ranks) -> None:
+        for should_stop, number in ranks.gather((trainer.should_stop, self.signal)):
             trainer.should_stop |= should_stop or number is not None
             if number is not None:
                 self.signal = number

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import ParallelStrategy
@@ -14,13 +14,21 @@ from rl_lightning.ranks import Ranks
 VETO = "veto"
 
 
-def report_of(loss: Loss) -> tuple[list[str], Tensor]:
-    """The names of the figures that an update reports, and their values in one tensor."""
+class Update(NamedTuple):
+    applied: bool
+    """False if the loss vetoed it."""
+    errors: Tensor | None
+    """The `errors` of the loss."""
+
+
+def report_of(loss: Loss) -> tuple[list[str], list[Tensor]]:
+    """The names of an update's figures; then their values in one tensor, and any errors."""
     figures = {"loss": loss.value, **loss.diagnostics}
     if loss.veto is not None:
         figures[VETO] = loss.veto
     with torch.no_grad():
-        return list(figures), torch.stack(list(figures.values())).float()
+        errors = [] if loss.errors is None else [loss.errors.detach()]
+        return list(figures), [torch.stack(list(figures.values())).float(), *errors]
 
 
 class LightningUpdate:
@@ -44,10 +52,10 @@ class LightningUpdate:
             else contextlib.nullcontext
         )
 
-    def __call__(self, batch: Any) -> Tensor:
+    def __call__(self, batch: Any) -> list[Tensor]:
         with learning_mode(self._module):
             loss: Loss = self._module.loss(batch)
-        self.names, report = report_of(loss)
+        self.names, (report, *errors) = report_of(loss)
 
         for weight in self._weights:
             weight.grad = None
@@ -56,13 +64,13 @@ class LightningUpdate:
         if self._ranks.count > 1:
             report = self._average(report)
         if loss.veto is not None and report[-1] > 0:
-            return report
+            return [report, *errors]
         if self._max_grad_norm is not None:
             # Under 16-mixed, the gradients are unscaled only inside `step`.
             scale = 1.0 if self._scaler is None else self._scaler.get_scale()
             torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm * scale, foreach=True)
         self._optimizer.step()
-        return report
+        return [report, *errors]
 
     def _average(self, report: Tensor) -> Tensor:
         """One message carries gradients and report, so one rank's veto stops them all.
