@@ -1,5 +1,6 @@
 """The user's own classes and functions: from a name in a config to the object, and back."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -15,6 +16,11 @@ from rl_lightning.errors import OptionError, did_you_mean
 
 Part = str | dict[str, Any] | Callable[..., Any]
 """A class or function: itself, its `module:name`, or `{class_path: ..., init_args: {...}}`."""
+
+ENV_OPTIONS = ("env", "eval_env")
+PART_OPTIONS = ("wrappers", "encoder", "optimizer")
+SCHEDULE_OPTIONS = ("learning_rate", "clip_range", "ent_coef")
+"""These three are all the options that can name code."""
 
 UNSAVED = "<Python object"
 """How `describe` begins the stand-in for a value that has no name to import it by."""
@@ -59,6 +65,21 @@ def resolve(part: Part) -> Callable[..., Any]:
     return functools.partial(function, **fit_arguments(function, part.get("init_args", {})))
 
 
+def check_call(function: Callable[..., Any], what: str, /, *args: Any, **kwargs: Any) -> None:
+    """Refuses arguments that do not fit, so that any later TypeError is the function's own."""
+    if isinstance(function, functools.partial):
+        args, kwargs = (*function.args, *args), function.keywords | kwargs
+        function = function.func
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        name = getattr(function, "__name__", function)
+        raise OptionError(f"{what} do not fit {name}: {error}.{hint}") from None
+
+
 def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """YAML has no tuples, so a list becomes one where the function asks for a tuple."""
     fitted = dict(arguments)
@@ -70,6 +91,12 @@ def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
             if "tuple" in wanted and "list" not in wanted:
                 fitted[name] = tuple(value)
     return fitted
+
+
+def describe_option(name: str, value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and name in SCHEDULE_OPTIONS:
+        return vars(value).copy()
+    return describe(value, is_part=name in (*ENV_OPTIONS, *PART_OPTIONS, *SCHEDULE_OPTIONS))
 
 
 def describe(value: Any, is_part: bool = True) -> Any:

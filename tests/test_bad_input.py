@@ -67,6 +67,12 @@ def refused(*arguments, match):
         ("--model.compile maybe", "auto, true or false"),
         ("--model.net_arch [64,", "--model.net_arch, line 1"),
         ("--model.wrappers gymnasium.wrappers.TimeLimt", "Did you mean 'TimeLimit'"),
+        ("--model.wrappers gymnasium.wrappers.TimeLimit", "TimeLimit: missing .*max_episode_steps"),
+        (
+            "--model.optimizer.class_path torch.optim.SGD --model.optimizer.init_args.momentun 1",
+            "Did you mean 'momentum'",
+        ),
+        ("--model.info_keys loss", "one of our curves"),
         ("--model.eval_env Acrobot-v1", "eval_env must have the observations"),
         ("--model.eval_freq 0 --model.reward_threshold 9", "reward_threshold needs evaluation"),
         ("--model DQNModule --model.buffer_size 8", r"batch_size \(64\) cannot exceed buffer_size"),

@@ -45,7 +45,8 @@ class PenalisedPPO(PPOModule):
 
     def loss(self, batch):
         loss = super().loss(batch)
-        return loss._replace(value=loss.value + self.penalty * loss.diagnostics["approx_kl"])
+        penalty = torch.tensor(self.penalty) * loss.diagnostics["approx_kl"]
+        return loss._replace(value=loss.value + penalty)
 
 
 CASES = {
@@ -169,6 +170,13 @@ class Branches(PenalisedPPO):
         return loss if loss.value > 0 else loss._replace(value=2 * loss.value)
 
 
+class HoldsATensor(PenalisedPPO):
+    weight = torch.ones(())
+
+    def loss(self, batch):
+        return super().loss(batch).value * self.weight
+
+
 class LeavesTorch(PenalisedPPO):
     def loss(self, batch):
         loss = super().loss(batch)
@@ -180,6 +188,7 @@ class LeavesTorch(PenalisedPPO):
     [
         ({"cls": ReadsCounter}, {}, "reads a counter"),
         ({"cls": Branches}, {}, "reads a tensor's value"),
+        ({"cls": HoldsATensor}, {}, "neither a parameter nor a buffer"),
         ({"cls": LeavesTorch}, {}, "cannot be traced"),
         ({"encoder": lambda space: nn.Dropout(0.1)}, {}, "draws random numbers"),
         ({"optimizer": torch.optim.SGD}, {}, "only plain Adam"),

@@ -149,6 +149,14 @@ def test_only_images_are_scaled(shape, seen_shape, value):
     assert seen[0].unique().tolist() == pytest.approx([value])
 
 
+@pytest.mark.parametrize("pixel", [0.5, 300])
+def test_pixels_that_are_no_bytes_are_refused(pixel):
+    policy = QPolicy(spec(spaces.Box(0, 255, (5, 5, 3), np.uint8)))
+    policy.act(np.full((5, 5, 3), 200.0))
+    with pytest.raises(EnvError, match="does not fit Box"):
+        policy.act(np.full((5, 5, 3), pixel))
+
+
 def test_channels_move_to_the_front_without_mixing_pixels():
     seen = []
     space = spaces.Box(0, 255, (6, 5, 3), np.uint8)
@@ -188,6 +196,7 @@ def test_questions_without_an_answer_say_so():
         (([0.0],), r"shape \(1,\).*declares \(3,\)"),
         (([0, np.nan, 0],), "not finite"),
         ((POINT, True, [0, 0, 0]), "forbids every action"),
+        ((POINT, True, [0, -np.inf, 0]), "values other than 1"),
         ((POINT, True, [1, 0]), "2 entries, not 3"),
     ],
 )

@@ -1,5 +1,6 @@
 """What the three algorithms share. An algorithm adds its policy, its data, `learn` and `loss`."""
 
+import functools
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -19,7 +20,7 @@ from rl_lightning.objectives.losses import Loss
 from rl_lightning.policies.policy import Policy, PolicySpec
 from rl_lightning.ranks import Ranks
 from rl_lightning.seeding import Purpose
-from rl_lightning.training import lightning_internals, resume
+from rl_lightning.training import lightning_internals, resume, subclassing
 from rl_lightning.training.engine import Workload
 from rl_lightning.training.evaluation import EvaluationDataset
 from rl_lightning.training.fit import Fit
@@ -39,13 +40,22 @@ class RLModule(LightningModule, ABC):
     """Options that `loss` reads as tensors, from `self.coefficients`."""
     adam_epsilon: ClassVar[float] = 1e-8
 
+    own_arguments: dict[str, Any] | None
+
+    def __init_subclass__(cls) -> None:
+        subclassing.keep_essential_hooks(cls, RLModule)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module)["own_arguments"] = subclassing.own_arguments(cls, args, kwargs)
+        return module
+
     def __init__(self, env: Any = "CartPole-v1", **options: Any) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.options = self.options_class.parse({"env": env, **options})
-        # The first call finds a subclass's own arguments. The second makes plain data of them all.
-        self.save_hyperparameters(ignore=[*self.options_class.model_fields])
-        self.save_hyperparameters({**user_code.describe(self.hparams), **self.options.to_data()})
+        self.hparams.update(self.plain_options)
+        self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
 
         self.run_state = RunState()
         self.env_source = self._source_of(env, self.options.env_kwargs)
@@ -62,6 +72,12 @@ class RLModule(LightningModule, ABC):
         self.policy = self.build_policy(spec).eval()
         names = ("max_grad_norm", *self.coefficient_names)
         self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
+        self._make_optimizer = functools.partial(
+            torch.optim.Adam, eps=self.adam_epsilon, fused=True
+        )
+        if self.options.optimizer is not None:
+            self._make_optimizer = functools.partial(user_code.resolve(self.options.optimizer))
+            user_code.check_call(self._make_optimizer, "The init_args", "weights", lr=0)
         self._rate_at = as_function(self.options.learning_rate)
         self.session: Any = None
         """The `Fit`, or other `Session`, that a Trainer is running."""
@@ -86,8 +102,9 @@ class RLModule(LightningModule, ABC):
     def example_batch(self, rows: int) -> Any:
         """A batch of the shapes and types that `loss` takes, to compile against."""
 
-    def prepare_fit(self) -> None:
-        """Allocates buffers, or refuses them, before the run has a folder."""
+    def prepare_fit(self) -> list[Callback]:
+        """Allocates buffers, or refuses them, before the run has a folder. Returns callbacks."""
+        return []
 
     def scheduled_values(self) -> dict[str, float]:
         """The present value of each setting that changes, for the curves."""
@@ -112,6 +129,11 @@ class RLModule(LightningModule, ABC):
         if not isinstance(self.options.learning_rate, float):
             values["learning_rate"] = self.current_learning_rate()
         return values
+
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """The options, and a subclass's own arguments, as data."""
+        return (self.own_arguments or {}) | self.options.to_data()
 
     @property
     def num_timesteps(self) -> int:
@@ -155,7 +177,7 @@ class RLModule(LightningModule, ABC):
         It builds an environment, so the user's own `module:Id` needs `trust=True`.
         """
         checkpoint = read_checkpoint(checkpoint_path)
-        saved = resume.options_not_given(checkpoint, options, checkpoint_path)
+        saved = resume.arguments_not_given(checkpoint, options, checkpoint_path)
         if not trust:
             refuse_untrusted(code_in_options(saved), checkpoint_path, "pass trust=True.")
         module = cls(**saved, **options)
@@ -169,21 +191,29 @@ class RLModule(LightningModule, ABC):
         if name == "trainer" and value is not None:  # No hook runs before the limits are read.
             lightning_internals.lift_default_limit(value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy made during a run, as weight averaging makes one, leaves the run behind."""
+        state = super().__getstate__()
+        if self.session is not None:
+            state.update(session=None, run_state=RunState(self.run_state.seed))
+        return state
+
     def configure_callbacks(self) -> list[Callback]:
         """The session installs its own callbacks, since their places in the list matter."""
-        self.session = (Fit if self.trainer.state.fn == "fit" else Session)(self)
-        self.session.prepare()
+        if self.session is None:
+            self.session = (Fit if self.trainer.state.fn == "fit" else Session)(self)
+            self.session.prepare()
         return []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.run_state.optimizer is None:  # A second Trainer goes on where the first stopped.
-            weights = [weight for weight in self.parameters() if weight.requires_grad]
-            rate = self.current_learning_rate()
-            if self.options.optimizer is None:
-                optimizer = torch.optim.Adam(weights, rate, eps=self.adam_epsilon, fused=True)
-            else:
-                optimizer = user_code.resolve(self.options.optimizer)(weights, lr=rate)
-            self.run_state.optimizer = optimizer
+            of_policy = set(self.policy.parameters())  # A frozen one may be thawed later.
+            weights = [
+                each for each in self.parameters() if each.requires_grad or each in of_policy
+            ]
+            self.run_state.optimizer = self._make_optimizer(
+                weights, lr=self.current_learning_rate()
+            )
         return self.run_state.optimizer
 
     def training_step(self, block: Any, batch_idx: int) -> None:

@@ -159,15 +159,12 @@ class DQNModule(RLModule):
             )
         )
 
-    def configure_callbacks(self) -> list[Callback]:
-        return [*super().configure_callbacks(), self.target_sync]
-
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.target.eval()
         return self
 
-    def prepare_fit(self) -> None:
+    def prepare_fit(self) -> list[Callback]:
         if self.run_state.replay is None:
             alpha = self.options.priority_alpha if self.options.prioritized else None
             self.run_state.replay = ReplayBuffer(
@@ -175,6 +172,7 @@ class DQNModule(RLModule):
             )
         if self.options.learning_starts >= self.options.total_timesteps:
             say("Nothing will be learned, because learning_starts is not below total_timesteps.")
+        return [self.target_sync]
 
     @property
     def replay(self) -> ReplayBuffer:

@@ -1,15 +1,22 @@
 """The options that all algorithms share, and how options are checked."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainValidator, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PlainValidator,
+    PositiveFloat,
+)
 
 from rl_lightning import user_code
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
+from rl_lightning.training.curves import OWN_CURVES
 from rl_lightning.training.schedules import Schedule, Scheduled
 
 MAX_ENVS = 65_536
@@ -53,6 +60,16 @@ def _as_part(value: Any) -> user_code.Part:
     )
 
 
+def _as_optimizer(value: Any) -> Any:
+    return f"torch.optim.{value}" if isinstance(value, str) and value.isidentifier() else value
+
+
+def _not_a_curve_of_ours(key: str) -> str:
+    if key in OWN_CURVES:
+        raise ValueError(f"'{key}' is the name of one of our curves. Rename it in info")
+    return key
+
+
 def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
@@ -89,7 +106,9 @@ class Options(pydantic.BaseModel):
     """Arguments for the environment."""
     wrappers: Annotated[list[Part], BeforeValidator(_as_list)] = []
     """Gymnasium wrappers, innermost first."""
-    info_keys: Annotated[list[str], BeforeValidator(_as_list)] = []
+    info_keys: Annotated[
+        list[Annotated[str, AfterValidator(_not_a_curve_of_ours)]], BeforeValidator(_as_list)
+    ] = []
     """Keys of `info` whose value at each episode's end becomes a curve."""
     n_envs: EnvCount = 1
     """Environments on each rank."""
@@ -111,7 +130,7 @@ class Options(pydantic.BaseModel):
     """The discount."""
     max_grad_norm: PositiveFloat | None = 0.5
     """Gradients are scaled down to this norm. `null` turns that off."""
-    optimizer: Part | None = None
+    optimizer: Annotated[Part | None, BeforeValidator(_as_optimizer)] = None
     """An optimiser class in place of Adam."""
     init_from: Annotated[str | None, BeforeValidator(user_code.describe)] = None
     """A checkpoint whose policy a new run starts from."""
@@ -168,12 +187,7 @@ class Options(pydantic.BaseModel):
 
     def to_data(self) -> dict[str, Any]:
         """The options as a config would give them."""
-        return {
-            name: user_code.describe(
-                dataclasses.asdict(value) if isinstance(value, Schedule) else value
-            )
-            for name, value in self
-        }
+        return {name: user_code.describe_option(name, value) for name, value in self}
 
     @classmethod
     def _explain(cls, problem: Any, values: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
+from lightning import Callback
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
@@ -100,10 +101,11 @@ class PPOModule(RLModule):
             )
         return ActorCritic(spec)
 
-    def prepare_fit(self) -> None:
+    def prepare_fit(self) -> list[Callback]:
         rows = self.n_envs * self.options.n_steps
         size = _ROLLOUT_COPIES * rows * (self.policy.layout.row_bytes() + 64)
         require_memory(size, f"A rollout of {rows:,} steps", "Lower n_steps or n_envs.")
+        return []
 
     def train_dataloader(self) -> RolloutDataset:
         return RolloutDataset(self.stream, self.options.n_steps)

@@ -35,6 +35,12 @@ def write_checkpoint(
 ) -> None:
     with atomic_write(Path(path)) as file:
         torch.save(checkpoint, file)
+        file.seek(0)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise CheckpointError(
+                f"Could not save {path}: it would hold Python objects ({', '.join(objects)}), and "
+                "then not load. Have your callback or hook save tensors, numbers and text instead."
+            )
         with zipfile.ZipFile(file, "a") as archive:
             for name, pieces in attachments:
                 with archive.open(_ATTACHMENTS_FOLDER + name, "w", force_zip64=True) as entry:
@@ -81,7 +87,7 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
         except pickle.UnpicklingError:
             raise CheckpointError(
                 f"{path} holds Python objects, not only data, so it was not loaded: that could "
-                "run code. If a callback of yours put them there, have it save tensors instead."
+                "run code."
             ) from None
         except RuntimeError:
             checkpoint = None

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_lightning.errors import CheckpointError
+from rl_lightning.user_code import ENV_OPTIONS, PART_OPTIONS, SCHEDULE_OPTIONS
 
 ALGORITHMS = ("DQNModule", "PPOModule", "REINFORCEModule")
 
@@ -26,16 +27,13 @@ _SAFE = {
     r"lightning\.pytorch\.loggers": ("CSVLogger", "TensorBoardLogger"),
 }  # fmt: skip
 
-_PART_OPTIONS = ("wrappers", "encoder", "optimizer")
-_ENV_OPTIONS = ("env", "eval_env")
-_SCHEDULE_OPTIONS = ("learning_rate", "clip_range", "ent_coef")
 _TRAINER_TEXT_SETTINGS = ("default_root_dir", "max_time")
 
 
 def code_in_options(options: Mapping[str, Any]) -> list[str]:
     """The user's code that a module's options name."""
-    names = [name for key in _PART_OPTIONS for name in _unsafe_parts(options.get(key))]
-    for key in (*_ENV_OPTIONS, *_SCHEDULE_OPTIONS):
+    names = [name for key in PART_OPTIONS for name in _unsafe_parts(options.get(key))]
+    for key in (*ENV_OPTIONS, *SCHEDULE_OPTIONS):
         value = options.get(key)
         if isinstance(value, str) and ":" in value:
             names.append(value)
@@ -76,7 +74,7 @@ def refuse_untrusted(names: list[str], path: object, cure: str) -> None:
 
 
 def _unsafe_parts(value: Any) -> list[str]:
-    parts = [] if value is None else value if isinstance(value, list) else [value]
+    parts = [] if value is None else value if isinstance(value, list | tuple) else [value]
     names = [
         str(part.get("class_path", part) if isinstance(part, dict) else part) for part in parts
     ]

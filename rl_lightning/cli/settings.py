@@ -11,7 +11,7 @@ from rl_lightning.checkpoints import trust
 from rl_lightning.checkpoints.file import SECTION, read_checkpoint
 from rl_lightning.cli.configs import parse_yaml, read_config
 from rl_lightning.errors import CheckpointError, OptionError, did_you_mean
-from rl_lightning.training.resume import options_not_given
+from rl_lightning.training.resume import arguments_not_given
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -129,7 +129,11 @@ def _fill_from_checkpoint(
 ) -> None:
     checkpoint = read_checkpoint(path)
     section = checkpoint[SECTION]
-    model: dict[str, Any] = {"init_args": options_not_given(checkpoint, settings.options, path)}
+    model: dict[str, Any] = {"init_args": arguments_not_given(checkpoint, settings.options, path)}
+    if (
+        name := (settings.class_path or "").rpartition(".")[2]
+    ) in trust.ALGORITHMS and name != section["algorithm"]:
+        raise CheckpointError(f"{path} comes from a {section['algorithm']}, not a {name}.")
     if settings.class_path is None:
         model["class_path"] = section["class_path"]
     trainer = (

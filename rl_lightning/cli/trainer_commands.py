@@ -1,6 +1,5 @@
 """`fit` and `test`, on LightningCLI."""
 
-import inspect
 import logging
 import re
 import secrets
@@ -121,7 +120,8 @@ class RLCLI(LightningCLI):
             "seed_everything": chosen["seed_everything"],
             "trainer": chosen.get("trainer", {}),
         }
-        self.model = self._build_module()
+        user_code.check_call(self._model_class, "The options", **self._settings.options)
+        self.model = self._model_class(**self._settings.options)
         self.model.run_state.settings = chosen
         if self.prints_config:
             print(yaml.safe_dump(run_config(self.model), sort_keys=False), end="")
@@ -136,16 +136,6 @@ class RLCLI(LightningCLI):
         if self._command == "test":
             defaults["logger"] = False
         self.trainer = _build_trainer({**defaults, **given})
-
-    def _build_module(self) -> Any:
-        signature = inspect.signature(self._model_class)
-        try:
-            signature.bind(**self._settings.options)
-        except TypeError as error:
-            raise OptionError(
-                f"The options do not fit {self._model_class.__name__}: {error}."
-            ) from None
-        return self._model_class(**self._settings.options)
 
 
 def _build_trainer(arguments: dict[str, Any]) -> Trainer:

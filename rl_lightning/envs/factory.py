@@ -33,17 +33,29 @@ def env_factory(
     if isinstance(env, EnvSpec):
         kwargs = user_code.fit_arguments(_creator(env), kwargs)
         own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
-        _check_arguments(_creator(env), env.id, {**env.kwargs, **own})
+        user_code.check_call(_creator(env), "env_kwargs", **{**env.kwargs, **own})
         # Our own checks cover what the checker does, and name the step at fault.
         create = functools.partial(gymnasium.make, env, disable_env_checker=True, **kwargs)
     elif callable(env):
-        _check_arguments(env, getattr(env, "__name__", "The environment"), kwargs)
+        user_code.check_call(env, "env_kwargs", **kwargs)
         create = functools.partial(env, **user_code.fit_arguments(env, kwargs))
     elif kwargs:
         raise OptionError("env_kwargs cannot apply to an environment that is already built.")
     else:
-        create = functools.partial(copy.deepcopy, env)
-    return functools.partial(_build, create, [user_code.resolve(part) for part in wrappers])
+        create = functools.partial(_copy, env)
+    wrap = [user_code.resolve(part) for part in wrappers]
+    for wrapper in wrap:
+        user_code.check_call(wrapper, "The init_args", "env")
+    return functools.partial(_build, create, wrap)
+
+
+def _copy(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except TypeError as error:
+        raise EnvError(
+            f"Cannot copy the environment ({error}). Pass a function that builds one."
+        ) from None
 
 
 def _build(create: Callable[[], Any], wrappers: Sequence[Callable[..., Any]]) -> Any:
@@ -103,13 +115,3 @@ def _missing_extra(env_id: str, extra: str) -> EnvError:
     return EnvError(
         f'{env_id} needs an extra that is not installed: pip install "rl-lightning[{extra}]"'
     )
-
-
-def _check_arguments(create: Callable[..., Any], name: str, kwargs: Mapping[str, Any]) -> None:
-    signature = inspect.signature(create)
-    try:
-        signature.bind(**kwargs)
-    except TypeError as error:
-        unknown = [key for key in kwargs if key not in signature.parameters]
-        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
-        raise OptionError(f"env_kwargs do not fit {name}: {error}.{hint}") from None

@@ -119,14 +119,18 @@ class Layout:
 
 def stack_masks(masks: Sequence[Any], size: int) -> np.ndarray:
     """Masks as `[rows, size]` booleans. `None` allows everything."""
-    stacked = np.ones((len(masks), size), bool)
+    stacked = np.ones((len(masks), size), np.float32)
     for index, mask in enumerate(masks):
         if mask is not None:
             flat = np.ravel(mask) if isinstance(mask, np.ndarray) else _flatten(mask)
             if flat.size != size:
                 raise BadOutput(index, f"an action mask of {flat.size} entries, not {size}.")
             stacked[index] = flat
-    return stacked
+    allowed = stacked == 1
+    if np.count_nonzero(stacked) != np.count_nonzero(allowed):
+        index = int(np.argwhere(stacked != allowed)[0, 0])
+        raise BadOutput(index, "an action mask with values other than 1 (allowed) and 0.")
+    return allowed
 
 
 def rows_without_choice(masks: np.ndarray, groups: Sequence[int]) -> np.ndarray:
@@ -143,7 +147,7 @@ def _flatten(mask: Any) -> np.ndarray:
 
 
 def _leaves(space: Space[Any], path: tuple[str | int, ...]) -> Iterator[Leaf]:
-    name = ".".join(map(str, ("observation", *path)))
+    name = ".".join(str(key).replace(".", r"\.") for key in ("observation", *path))
     if isinstance(space, spaces.Dict) and len(space):
         for key in sorted(space.spaces, key=str):
             yield from _leaves(space[key], (*path, key))
@@ -167,7 +171,7 @@ def _stack_leaf(leaf: Leaf, observations: Sequence[Any]) -> np.ndarray:
         values = observations
         for key in leaf.path:
             values = [value[key] for value in values]
-        stacked = np.array(values, leaf.dtype)
+        stacked = _exact_array(values, leaf.dtype)
         if stacked.shape[1:] == leaf.shape:
             return stacked
     except (LookupError, TypeError, ValueError, OverflowError):
@@ -177,6 +181,14 @@ def _stack_leaf(leaf: Leaf, observations: Sequence[Any]) -> np.ndarray:
     raise BadOutput(*next((index, fault) for index, fault in faults if fault))
 
 
+def _exact_array(values: Any, dtype: type[np.generic]) -> np.ndarray:
+    """A plain cast to whole numbers would turn 0.5 into 0, and a byte of 300 into 44."""
+    if dtype is np.float32:
+        return np.array(values, dtype)
+    array = np.array(values)
+    return array if array.dtype == dtype else array.astype(dtype, casting="same_value")
+
+
 def _fault(leaf: Leaf, value: Any) -> str:
     try:
         for key in leaf.path:
@@ -184,7 +196,7 @@ def _fault(leaf: Leaf, value: Any) -> str:
     except (LookupError, TypeError):
         return f"an observation with no '{leaf.name}', which its observation_space declares."
     try:
-        shape = np.array(value, leaf.dtype).shape
+        shape = _exact_array(value, leaf.dtype).shape
     except (TypeError, ValueError, OverflowError):
         return f"an {leaf.name} that does not fit {leaf.space}: {value!r:.80}."
     if shape != leaf.shape:

@@ -130,6 +130,8 @@ def check_last_observations(env: AnyVectorEnv) -> None:
 
 def read_masks(env: AnyVectorEnv, infos: Mapping[str, Any]) -> list[Any]:
     """Each member's action mask, or `None` where it gives none."""
+    if not isinstance(infos, Mapping):
+        raise EnvError("A vector environment's info must be a dictionary. Remove DictInfoToList.")
     if MASK in infos:
         return [_member_info(infos, index).get(MASK) for index in range(env.num_envs)]
     base: Any = env.unwrapped

@@ -22,8 +22,8 @@ class Progress:
 
     last_evaluation: float | None = None
     best_evaluation: float | None = None
-    loss_is_variable: bool = False
-    """The run had to leave its compiled updates, so a resumed one must not go back to them."""
+    setup_changes: bool = False
+    """The run had to leave the fast update, so a resumed one must not go back to it."""
 
     def count_episodes(self, scores: list[float]) -> None:
         self.episodes += len(scores)

@@ -98,12 +98,15 @@ class Encoder(nn.Module):
         self.custom: nn.Module | None = None
         self.networks = nn.ModuleList()
         if custom is None:
-            self.networks.extend(
-                cnn(*part.shape) if isinstance(part, Image) else nn.Flatten() for part in prepared
-            )
+            for part in prepared:
+                self.networks.append(
+                    cnn(*part.shape, part.brightest) if isinstance(part, Image) else nn.Flatten()
+                )
         else:
             boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in prepared]
-            self.custom = user_code.resolve(custom)(self._nest(boxes, spaces.Dict, spaces.Tuple))
+            build, space = user_code.resolve(custom), self._nest(boxes, spaces.Dict, spaces.Tuple)
+            user_code.check_call(build, "The space and init_args", space)
+            self.custom = build(space)
             if not isinstance(self.custom, nn.Module):
                 raise OptionError(f"encoder must build an nn.Module, not {type(self.custom)}.")
         self.has_images = any(isinstance(part, Image) for part in prepared)

@@ -45,27 +45,34 @@ def is_large_image(height: int, width: int) -> bool:
     return min(height, width) >= _NATURE_MIN_SIDE
 
 
-def cnn(channels: int, height: int, width: int) -> nn.Sequential:
-    """The Nature CNN (Mnih et al., 2015), or a finer one for images too small for it."""
-    large = is_large_image(height, width)
-    if large:
-        convolutions = [
-            nn.Conv2d(channels, 32, 8, 4),
-            nn.Conv2d(32, 64, 4, 2),
-            nn.Conv2d(64, 64, 3),
-        ]
+class LogScale(nn.Module):
+    """Grids often hold small codes in a range of 0 to 255. This spreads them out again."""
+
+    def __init__(self, levels: int) -> None:
+        super().__init__()
+        self.levels = levels
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels * self.levels).log1p()
+
+
+def cnn(channels: int, height: int, width: int, levels: int = 1) -> nn.Sequential:
+    """The Nature CNN (Mnih et al., 2015), or a finer one for images too small for it.
+
+    `levels` is what the pixels have been divided by.
+    """
+    layers = nn.Sequential()
+    if is_large_image(height, width):
+        shapes, features = [(channels, 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)], 512
     else:
         stride = 2 if max(height, width) > 12 else 1
-        convolutions = [nn.Conv2d(channels, 16, 3, stride, 1), nn.Conv2d(16, 32, 3, 2, 1)]
-    layers = nn.Sequential()
-    for convolution in convolutions:
-        layers.extend([convolution, nn.ReLU()])
-    layers.append(nn.Flatten())
-    size = layers(torch.zeros(1, channels, height, width)).shape[1]
-    if large:
-        return layers.extend([nn.Linear(size, 512), nn.ReLU()])
-    # Grids often hold small codes in a range of 0 to 255, and LayerNorm restores their scale.
-    return layers.extend([nn.Linear(size, 128), nn.LayerNorm(128), nn.ReLU()])
+        shapes, features = [(channels, 16, 3, stride, 1), (16, 32, 3, 2, 1)], 128
+        if levels > 1:
+            layers.append(LogScale(levels))
+    for shape in shapes:
+        layers.extend([nn.Conv2d(*shape), nn.ReLU()])
+    size = layers(torch.zeros(1, channels, height, width)).numel()
+    return layers.extend([nn.Flatten(), nn.Linear(size, features), nn.ReLU()])
 
 
 def init_orthogonal(network: nn.Module, last_gain: float = math.sqrt(2)) -> None:

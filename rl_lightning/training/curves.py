@@ -12,6 +12,12 @@ from torchmetrics import Metric
 from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.progress import Progress
 
+OWN_CURVES = (
+    "episode_return", "episode_length", "episodes", "loss", "learning_rate", "clip_range",
+    "ent_coef", "epsilon", "priority_beta", "q_value", "entropy", "policy_loss", "value_loss",
+    "approx_kl", "clip_fraction", "explained_variance",
+)  # fmt: skip
+
 Figures = Mapping[str, tuple[float, float]]
 """For each tag, a value and its weight."""
 
@@ -61,6 +67,7 @@ class CurveWriter:
         self._means = means
         self._progress = progress
         self._recorded: dict[str, list[float]] = {}
+        self.info_keys_seen: set[str] = set()
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -80,6 +87,7 @@ class CurveWriter:
         figures = {f"train/{name}": (value, float(count)) for name, value in reports.items()}
         self._means.update(figures | _weighted(self._recorded) | episode_figures("train", episodes))
         self._recorded = {}
+        self.info_keys_seen.update(*(episode.report for episode in episodes))
 
     def log_point(self, settings: Mapping[str, float]) -> None:
         """`settings` are logged as they are now, not averaged."""

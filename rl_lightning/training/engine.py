@@ -56,9 +56,7 @@ class Engine:
             self._step = FlatUpdate(module, module.trainer.optimizers[0])
         except Uncompilable as reason:
             self._obstacle = reason
-            self._step = LightningUpdate(module, stream.ranks, module.options.max_grad_norm)
-        if stream.progress.loss_is_variable:
-            self._obstacle = Uncompilable("the loss reads a number that changes")
+            self._step = LightningUpdate(module, stream.ranks)
 
     def compile(self, setting: Literal["auto"] | bool, workload: Workload) -> None:
         """Compiles what can be, if `setting` asks for it or the workload repays the build."""
@@ -100,9 +98,11 @@ class Engine:
 
     def update(self, batch: Any) -> Update:
         step = self._step
-        if isinstance(step, FlatUpdate) and step.runner and (name := step.changed_number()):
-            say(f"Updating eagerly from here on, because the loss reads `{name}`, which changed.")
-            step.runner, self._stream.progress.loss_is_variable = None, True
+        if isinstance(step, FlatUpdate) and (change := step.change()):
+            say(f"Updating eagerly from here on, because {change}.")
+            self._stream.progress.setup_changes = True
+            step.release()
+            step = self._step = LightningUpdate(self._module, self._stream.ranks)
         report, *errors = step(batch)
         self._reports.append(report)
         vetoed = step.names[-1] == VETO and report.tolist()[-1] > 0
@@ -133,6 +133,8 @@ class Engine:
         trainer = self._module.trainer
         self._check_device()
         check_optimizer(trainer.optimizers[0])
+        if self._stream.progress.setup_changes:
+            raise Uncompilable("the loss or the frozen weights change as the run goes")
         if trainer.world_size > 1:
             raise Uncompilable("the ranks must share their gradients")
         if trainer.precision != "32-true":

@@ -68,7 +68,7 @@ class Fit(Session):
             donor = read_checkpoint(module.options.init_from)
             resume.check_same_network(module, donor, module.options.init_from)
             module.policy.load_state_dict(policy_weights(donor))
-        module.prepare_fit()
+        own_callbacks = module.prepare_fit()
 
         self.cleanup.enter_context(
             lightning_internals.paced_by_steps(trainer, self.pacing.evaluation_due)
@@ -80,7 +80,7 @@ class Fit(Session):
         )
         self.state.settings.setdefault("trainer", trainer_setup.settings_that_matter(trainer))
         savers = [RunCheckpoints(self.pacing)] if self._saves else []
-        trainer_setup.install_callbacks(trainer, [self._block_end, *savers])
+        trainer_setup.install_callbacks(trainer, [*own_callbacks, self._block_end, *savers])
         if trainer.is_global_zero and (savers or trainer.loggers) and not trainer.fast_dev_run:
             if self._folder is None:
                 self._own(RunFolder.create(trainer, self.state.run_id))
@@ -196,6 +196,9 @@ class Fit(Session):
     # After the last block.
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        unseen = sorted(set(self.module.options.info_keys) - self.curves.info_keys_seen)
+        if unseen and self._has_started:
+            say(f"info_keys that were never in info at an episode's end: {', '.join(unseen)}.")
         seconds = time.monotonic() - self._began
         say(summary.closing(self.module, self.pacing, seconds, self._block_end.signal))
         if self._block_end.signal is not None:

@@ -1,6 +1,7 @@
 """The same gradient step for the usual case, plain Adam on a CPU, in far fewer calls or in one."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from rl_lightning.experience.transitions import columns, with_columns
 from rl_lightning.objectives.losses import Loss
 from rl_lightning.training.compiler import call_with_state, named_state
 from rl_lightning.training.inductor import Program, Runner, Uncompilable
-from rl_lightning.training.update import learning_mode, report_of
+from rl_lightning.training.update import loss_of, report_of
 
 _ADAM_SETTINGS = ("betas", "eps", "weight_decay", "maximize", "decoupled_weight_decay", "amsgrad")
 
@@ -22,6 +23,9 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     if not is_adam or len(groups) > 1 or groups[0]["amsgrad"]:
         raise Uncompilable("only plain Adam and AdamW compile, with one group of parameters")
+    thawed = [weight for weight in groups[0]["params"] if weight.requires_grad]
+    if len({float(optimizer.state.get(weight, {}).get("step", 0)) for weight in thawed}) > 1:
+        raise Uncompilable("some weights were frozen for part of the run")
 
 
 class FlatUpdate:
@@ -37,7 +41,8 @@ class FlatUpdate:
         self.runner: Runner | None = None
         self._module = module
         self._group = optimizer.param_groups[0]
-        self._weights: list[Tensor] = self._group["params"]
+        self._thawed = [weight.requires_grad for weight in self._group["params"]]
+        self._weights: list[Tensor] = list(itertools.compress(self._group["params"], self._thawed))
         self._flat = _flatten(self._weights, optimizer)
         self._rate = torch.zeros(())
         self._rate_value = 0.0
@@ -51,8 +56,7 @@ class FlatUpdate:
         if self.runner is not None and (rows > 1 if self._rows is None else rows == self._rows):
             return self.runner(self._state + [column.contiguous() for column in columns(batch)])
 
-        with learning_mode(self._module):
-            loss: Loss = self._module.loss(batch)
+        loss = loss_of(self._module, batch)
         if loss.veto is None or not loss.veto:
             self._adam(
                 self._flat, self._gradients(loss, self._weights), lr=self._rate_value, fused=True
@@ -78,8 +82,8 @@ class FlatUpdate:
             batch = with_columns(example, rest[len(others) :])
 
             def differentiate() -> tuple[Loss, Tensor]:
-                with learning_mode(self._module), _watch_reads(self._module, self._numbers_read):
-                    loss = self._module.loss(batch)
+                with _watch_reads(self._module, self._numbers_read):
+                    loss = loss_of(self._module, batch)
                 return loss, self._gradients(loss, list(weights.values()))
 
             stand_ins = weights | dict(zip(others, rest, strict=False))
@@ -100,11 +104,13 @@ class FlatUpdate:
         for weight in self._weights:
             weight.data = weight.data.clone()
 
-    def changed_number(self) -> str | None:
-        """An attribute of the module that the build took for a constant, and that has changed."""
+    def change(self) -> str | None:
+        """Something that this step took to be constant, and that no longer is."""
+        if [weight.requires_grad for weight in self._group["params"]] != self._thawed:
+            return "weights were frozen or thawed"
         for name, value in self._numbers_read.items():
             if getattr(self._module, name) != value:
-                return name
+                return f"the loss reads `{name}`, which changed"
         return None
 
     def _gradients(self, loss: Loss, weights: list[Tensor]) -> Tensor:

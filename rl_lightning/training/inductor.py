@@ -120,10 +120,10 @@ _REWRITES: Any = {
 class _Graph(torch.nn.Module):
     def __init__(self, graph: torch.fx.GraphModule) -> None:
         super().__init__()
-        self.graph = graph
+        self.traced = graph
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.graph(list(tensors)))
+        return tuple(self.traced(list(tensors)))
 
 
 class _Recorder(TorchDispatchMode):
@@ -142,9 +142,10 @@ class _Recorder(TorchDispatchMode):
             raise Uncompilable("it reads a tensor's value in Python, as `if` or `.item()` does")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Uncompilable("it draws random numbers, as dropout does")
-        self.lines.append(
-            f"{func} {self.describe(args)} {self.describe(list((kwargs or {}).items()))}"
-        )
+        if func is torch.ops.aten.lift_fresh.default:  # A constant, from `torch.tensor`.
+            self.lines.append(f"{args[0].dtype} {args[0].tolist()}")
+        else:
+            self.lines.append(f"{func} {self.describe([args, list((kwargs or {}).items())])}")
         result = func(*args, **(kwargs or {}))
         for output in result if isinstance(result, list | tuple) else [result]:
             self._numbers[id(output)] = len(self._seen)
@@ -158,9 +159,7 @@ class _Recorder(TorchDispatchMode):
             return repr(value)
         if id(value) in self._numbers:
             return f"%{self._numbers[id(value)]}"
-        if value.requires_grad:
-            raise Uncompilable("it uses a weight that is not a parameter of the module")
-        return f"{value.dtype} {value.tolist()}"  # A constant, which the build will contain.
+        raise Uncompilable("it uses a tensor that is neither a parameter nor a buffer")
 
 
 if __name__ == "__main__":

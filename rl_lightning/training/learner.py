@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from rl_lightning.errors import DivergenceError
+from rl_lightning.errors import DivergenceError, OptionError
 from rl_lightning.training.curves import CurveWriter
 from rl_lightning.training.engine import Engine
 from rl_lightning.training.update import Update
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 class Learner:
     def __init__(self, module: "RLModule", curves: CurveWriter) -> None:
+        if module.trainer.lr_scheduler_configs:
+            raise OptionError("Nothing would step that scheduler. Give learning_rate a schedule.")
         self.engine = Engine(module, module.stream)
         self._module = module
         self._progress = module.progress

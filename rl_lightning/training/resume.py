@@ -38,16 +38,23 @@ def class_path(module: "RLModule") -> str:
 
 def run_config(module: "RLModule") -> dict[str, Any]:
     """A config with which `fit` repeats the run."""
-    model = {"class_path": class_path(module), "init_args": dict(module.hparams)}
+    model = {
+        "class_path": class_path(module),
+        "init_args": module.plain_options if module.own_arguments is None else module.own_arguments,
+    }
     return {**module.run_state.settings, "model": model}
 
 
 def add_run(module: "RLModule", checkpoint: Checkpoint) -> None:
     """Every rank must call this, since each has environments and a replay of its own."""
+    if SECTION in checkpoint:
+        return
     state = module.run_state
+    checkpoint["hyper_parameters"] = module.plain_options
     section = checkpoint[SECTION] = {
         "format_version": file.FORMAT_VERSION,
         "class_path": class_path(module),
+        "own_arguments": module.own_arguments,
         "algorithm": _algorithm(module),
         "run_id": state.run_id,
         "settings": state.settings,
@@ -89,13 +96,14 @@ def load_weights_and_counters(module: "RLModule", checkpoint: Checkpoint, path: 
     vars(module.progress).update(checkpoint[SECTION]["progress"])
 
 
-def options_not_given(
+def arguments_not_given(
     checkpoint: Checkpoint, given: Mapping[str, Any], path: PathLike
 ) -> dict[str, Any]:
-    """The saved options that the caller has not replaced."""
-    saved = {
-        key: value for key, value in checkpoint["hyper_parameters"].items() if key not in given
-    }
+    """What builds the saved module again, without what the caller has replaced."""
+    arguments = checkpoint[SECTION]["own_arguments"]
+    if arguments is None:
+        arguments = checkpoint["hyper_parameters"]
+    saved = {key: value for key, value in arguments.items() if key not in given}
     for name, value in saved.items():
         if user_code.UNSAVED in repr(value):
             raise CheckpointError(
@@ -106,7 +114,7 @@ def options_not_given(
 
 
 def changed_options(module: "RLModule", checkpoint: Checkpoint) -> Changes:
-    return _differences(checkpoint["hyper_parameters"], module.hparams)
+    return _differences(checkpoint["hyper_parameters"], module.plain_options)
 
 
 def check_resumable(module: "RLModule", checkpoint: Checkpoint, path: PathLike) -> None:

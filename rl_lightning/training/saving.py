@@ -12,6 +12,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning_utilities import apply_to_collection
 
 from rl_lightning.checkpoints import file
 from rl_lightning.errors import OptionError
@@ -32,6 +33,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: file.PathLike, storage_options: Any = None
     ) -> None:
         attachments = checkpoint.pop(ATTACHMENTS, ())
+        if "callbacks" in checkpoint:  # A NumPy scalar slips in easily, and would not load.
+            states = checkpoint["callbacks"]
+            checkpoint["callbacks"] = apply_to_collection(states, np.generic, np.generic.item)
         file.write_checkpoint(checkpoint, path, attachments)
 
     def load_checkpoint(self, path: file.PathLike, *_: Any, **__: Any) -> dict[str, Any]:

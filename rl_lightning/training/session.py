@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+from lightning.pytorch.strategies import DDPStrategy
 
 from rl_lightning import seeding
 from rl_lightning.checkpoints.file import read_checkpoint
@@ -43,6 +44,8 @@ class Session(Callback):
     def prepare(self) -> None:
         """Runs before the Trainer has written or loaded anything."""
         trainer = self.trainer
+        if isinstance(trainer.strategy, DDPStrategy):  # A spawned process thinks that it is rank 0.
+            trainer.strategy.set_world_ranks()
         others = [callback for callback in trainer.callbacks if not isinstance(callback, Session)]
         trainer.callbacks = [self, *others]
         for index, callback in enumerate(trainer.callbacks):

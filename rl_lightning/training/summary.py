@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def opening(module: "RLModule", changes: Mapping[str, Any], lost: int) -> str:
     """`changes` are the options that differ from a resumed checkpoint's. `lost` counts the
     environments whose episode in progress could not be restored."""
-    env = module.hparams["env"]
+    env = module.plain_options["env"]
     ranks = f" on each of {module.ranks.count} ranks" if module.ranks.count > 1 else ""
     where = f"{module.n_envs} environment(s){ranks}, {module.device.type}"
     lines = [f"{type(module).__name__} on {env}: {where}."]

@@ -30,6 +30,9 @@ def install_callbacks(trainer: Any, own: Sequence[Callback]) -> None:
     kept = [
         each for each in trainer.callbacks if type(each) not in replaced and not _is_default(each)
     ]
+    for each in kept:  # That of a user's own LightningCLI would refuse the run's config.
+        if getattr(each, "config_filename", None) == "config.yaml":
+            each.config_filename, each.overwrite = "config-own.yaml", True
     trainer.callbacks = sorted([*kept, *own], key=lambda each: isinstance(each, Checkpoint))
 
 

@@ -1,7 +1,6 @@
 """One gradient step on a module's `loss`, taken through Lightning's own backward and step."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,12 +33,12 @@ def report_of(loss: Loss) -> tuple[list[str], list[Tensor]]:
 class LightningUpdate:
     """Serves every network, optimiser, precision, device and number of ranks."""
 
-    def __init__(self, module: Any, ranks: Ranks, max_grad_norm: float | None) -> None:
+    def __init__(self, module: Any, ranks: Ranks) -> None:
         self.names: list[str] = []
         """What the entries of a report are."""
         self._module = module
         self._ranks = ranks
-        self._max_grad_norm = max_grad_norm
+        self._max_grad_norm = module.options.max_grad_norm
         self._optimizer = module.optimizers()
         self._weights = [
             weight for group in self._optimizer.param_groups for weight in group["params"]
@@ -53,8 +52,7 @@ class LightningUpdate:
         )
 
     def __call__(self, batch: Any) -> list[Tensor]:
-        with learning_mode(self._module):
-            loss: Loss = self._module.loss(batch)
+        loss = loss_of(self._module, batch)
         self.names, (report, *errors) = report_of(loss)
 
         for weight in self._weights:
@@ -78,26 +76,29 @@ class LightningUpdate:
         DDP's own buckets are rearranged after the first step, which changes the order of its sums.
         A resumed run would then differ from an unbroken one.
         """
-        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+        weights = [weight for weight in self._weights if weight.requires_grad]
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         message = torch.cat([*(gradient.flatten() for gradient in gradients), report])
         self._ranks.average(message)
-        *pieces, report = message.split(
-            [*(weight.numel() for weight in self._weights), len(report)]
-        )
-        for weight, piece in zip(self._weights, pieces, strict=True):
+        *pieces, report = message.split([*(weight.numel() for weight in weights), len(report)])
+        for weight, piece in zip(weights, pieces, strict=True):
             weight.grad = piece.view_as(weight)
         return report.clone()
 
 
-@contextlib.contextmanager
-def learning_mode(module: Any) -> Iterator[None]:
-    """Only a user's encoder can have layers, such as BatchNorm, that learn and act differently."""
+def loss_of(module: Any, batch: Any) -> Loss:
+    """Only a user's encoder can have layers, such as BatchNorm, that learn and act differently.
+
+    A frozen layer stays as it acts, and so do all for a single row, which has no batch statistics.
+    """
     encoder = module.policy.encoder.custom
-    if encoder is None:
-        yield
-        return
-    encoder.train()
+    layers = list(encoder.modules()) if encoder is not None and batch.actions.shape[0] > 1 else []
+    for layer in layers:
+        thawed = [weight.requires_grad for weight in layer.parameters(recurse=False)]
+        layer.training = any(thawed) or not thawed
     try:
-        yield
+        loss = module.loss(batch)
     finally:
-        encoder.eval()
+        for layer in layers:
+            layer.training = False
+    return Loss(loss, {}) if isinstance(loss, Tensor) else loss
