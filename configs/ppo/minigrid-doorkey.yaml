@@ -4,12 +4,12 @@ model:
   init_args:
     env: MiniGrid-DoorKey-5x5-v0
     wrappers: [minigrid.wrappers.ImgObsWrapper]  # Drops the mission's text.
-    total_timesteps: 100_000
+    total_timesteps: 150_000
     n_envs: 16
     n_steps: 64
     batch_size: 256
     n_epochs: 4
-    ent_coef: 0.01
+    ent_coef: {start: 0.01, end: 0}
     learning_rate: {start: 1.0e-3, end: 0}
     n_eval_episodes: 20
     eval_freq: 25_000
