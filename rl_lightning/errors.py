@@ -33,6 +33,11 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     return f" Did you mean '{by_lower_case[matches[0]]}'?" if matches else ""
 
 
+def missing_extra(env_id: str, extra: str) -> EnvError:
+    cure = f'pip install "rl-lightning[{extra}]"'
+    return EnvError(f"{env_id} needs an extra that is not installed: {cure}")
+
+
 def require_memory(size: float, what: str, cure: str) -> None:
     """Refuses `size` bytes that the machine does not have, before anything allocates them."""
     available = psutil.virtual_memory().available

@@ -62,7 +62,17 @@ def test_the_other_algorithms_learn_cartpole(config, steps):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_starts(name, capsys):
-    cli("fit", "--config", name, "--trainer.fast_dev_run=true", "--model.compile=false")
+    brief = [
+        "--model.n_eval_episodes=1",
+        "--model.max_eval_episode_steps=20",
+        "--model.compile=false",
+    ]
+    if "atari" in name:
+        brief += [
+            "--model.n_envs=1",
+            "--model.buffer_size=1000" if "dqn" in name else "--model.n_steps=8",
+        ]
+    cli("fit", "--config", name, "--trainer.fast_dev_run=true", *brief)
     assert f"{name.partition('/')[0]}module on" in capsys.readouterr().out.lower()
     cli("configs")
     assert name in capsys.readouterr().out.split()

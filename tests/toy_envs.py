@@ -208,6 +208,18 @@ class ByRank(Counter):
         super().__init__(7 if os.environ.get("RANK") == "1" else 3)
 
 
+class ThreeLives(Counter):
+    """Each life takes two steps, and the second pays 5."""
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"lives": 3}
+
+    def step(self, action):
+        observation = super().step(action)[0]
+        lives = 3 - self.count // 2
+        return observation, 5.0 * (self.count % 2 == 0), lives == 0, False, {"lives": lives}
+
+
 class Picture(gymnasium.Env):
     """Large observations at little cost."""
 

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rl_lightning import user_code
+from rl_lightning.envs import atari
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
 from rl_lightning.training.curves import OWN_CURVES
@@ -97,6 +98,7 @@ class Options(pydantic.BaseModel):
     fixed_on_resume: ClassVar[tuple[str, ...]] = (
         "env", "env_kwargs", "wrappers", "n_envs", "frame_stack", "encoder", "net_arch",
         "activation", "layer_norm", "normalize_observations", "normalize_rewards", "optimizer",
+        "clip_rewards", "terminal_on_life_loss",
     )  # fmt: skip
 
     env: Any = "CartPole-v1"
@@ -115,7 +117,11 @@ class Options(pydantic.BaseModel):
     n_workers: Annotated[Steps, Field(le=1024)] = 0
     """Processes that share the environments between them. With 0, they step in this one."""
     frame_stack: Annotated[Count, Field(le=1024)] = 1
-    """How many of the latest observations the policy sees."""
+    """How many of the latest observations the policy sees. 4 on Atari."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to -1 to 1. True on Atari."""
+    terminal_on_life_loss: bool = False
+    """Learn as if an episode ended whenever `info["lives"]` falls. True on Atari."""
 
     total_timesteps: Count = 100_000
     """The budget, in steps of all environments on all ranks."""
@@ -166,6 +172,13 @@ class Options(pydantic.BaseModel):
     """Steps between points on the curves. `null` is a hundredth of the run, up to 5,000."""
     compile: Literal["auto"] | bool = "auto"
     """Compile acting and updating: true, false, or auto (where the planned work repays it)."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _atari_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {**atari.LEARNING_DEFAULTS, **values} if atari.find_spec(values.get("env")) else values
+        )
 
     @pydantic.model_validator(mode="after")
     def _check_threshold(self) -> Self:

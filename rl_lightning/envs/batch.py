@@ -1,6 +1,7 @@
 """Several environments stepped as one. Resetting is left to the collector."""
 
 import inspect
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -35,12 +36,16 @@ class Outcome(NamedTuple):
     endings: dict[int, Ending]
     stepped: Sequence[int]
     """The environments that took a real step."""
+    lives_lost: Sequence[int] = ()
+    """Those whose `info["lives"]` fell."""
 
 
 class EnvBatch(ABC):
     size: int
     replayable = True
     """Whether each environment takes its own seed, so that an episode can be played again."""
+    can_pause = True
+    """Otherwise environments that are not active step on unseen, until they are reset."""
 
     @abstractmethod
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
@@ -67,11 +72,14 @@ class LocalEnvs(EnvBatch):
         self._action_space = envs[0].action_space
         self._observations: list[Any] = [None] * self.size
         self._masks: list[Any] = [None] * self.size
+        self._lives: dict[int, Any] = {}
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
             env = self._envs[index]
             self._observations[index], info = reset_env(env, seed)
+            if isinstance(info.get("lives"), numbers.Real):
+                self._lives[index] = info["lives"]
             if self._layout.mask_groups:
                 self._masks[index] = read_mask(env, info)
         try:
@@ -84,7 +92,7 @@ class LocalEnvs(EnvBatch):
         envs, observations, masked = self._envs, self._observations, bool(self._layout.mask_groups)
         own_actions = split_actions(actions, self._action_space)
         rewards = [0.0] * self.size
-        endings = {}
+        endings, lives, lives_lost = {}, self._lives, []
         for index in active:
             result = envs[index].step(own_actions[index])
             if len(result) != 5:
@@ -97,9 +105,14 @@ class LocalEnvs(EnvBatch):
                 self._masks[index] = read_mask(envs[index], info)
             elif info and MASK in info:
                 refuse_late_mask(index, self._action_space)
+            if lives and "lives" in info:
+                if info["lives"] < lives.get(index, 0):
+                    lives_lost.append(index)
+                lives[index] = info["lives"]
             if terminated or truncated:
                 endings[index] = Ending(bool(terminated), read_report(index, info, self._info_keys))
-        return Outcome(self._layout.stack(observations, self._masks), rewards, endings, active)
+        stacked = self._layout.stack(observations, self._masks)
+        return Outcome(stacked, rewards, endings, active, lives_lost)
 
     def close(self) -> None:
         for env in self._envs:

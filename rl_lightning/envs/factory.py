@@ -13,8 +13,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
 
 from rl_lightning import user_code
+from rl_lightning.envs import atari
 from rl_lightning.envs.batch import OLD_API, check_reset_signature
-from rl_lightning.errors import EnvError, OptionError, did_you_mean
+from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 """Our extra for each of Gymnasium's families that needs one."""
@@ -26,7 +27,9 @@ def env_factory(
     env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[user_code.Part]
 ) -> Callable[[], Any]:
     """A function that returns a new, wrapped environment, and can be sent to a worker."""
-    if isinstance(env, str):
+    if spec := atari.find_spec(env):
+        env, kwargs = functools.partial(atari.AtariGame, atari.game_settings(spec, kwargs)), {}
+    elif isinstance(env, str):
         env = _look_up(env)
     elif isinstance(env, Mapping):  # How a checkpoint keeps a `functools.partial`.
         env = user_code.resolve(dict(env))
@@ -82,7 +85,7 @@ def _look_up(name: str) -> EnvSpec | Callable[..., Any]:
     for prefix, package in _REGISTRARS.items():
         if env_id.startswith(prefix):
             if importlib.util.find_spec(package) is None:
-                raise _missing_extra(env_id, package)
+                raise missing_extra(env_id, package)
             importlib.import_module(package)
     if env_id in gymnasium.registry:
         return gymnasium.registry[env_id]
@@ -105,13 +108,7 @@ def _creator(spec: EnvSpec) -> Callable[..., Any]:
         creator = load_env_creator(spec.entry_point)
     except gymnasium.error.DependencyNotInstalled as error:
         extra = next((_EXTRAS[part] for part in spec.entry_point.split(".") if part in _EXTRAS), "")
-        raise (_missing_extra(spec.id, extra) if extra else EnvError(str(error))) from None
+        raise (missing_extra(spec.id, extra) if extra else EnvError(str(error))) from None
     if inspect.isclass(creator) and not issubclass(creator, gymnasium.Env):
         raise EnvError(f"{spec.id} is not a gymnasium.Env. {OLD_API}")
     return creator
-
-
-def _missing_extra(env_id: str, extra: str) -> EnvError:
-    return EnvError(
-        f'{env_id} needs an extra that is not installed: pip install "rl-lightning[{extra}]"'
-    )

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from rl_lightning import user_code
+from rl_lightning.envs import atari
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs, read_mask, reset_env
 from rl_lightning.envs.factory import env_factory
 from rl_lightning.envs.layout import Layout
@@ -30,6 +31,8 @@ class EnvSource:
     ) -> None:
         self._info_keys = info_keys
         self._ready: AnyVectorEnv | None = None
+        spec = None if wrappers else atari.find_spec(env)
+        self._atari = None if spec is None else atari.game_settings(spec, kwargs)
         if isinstance(env, VectorEnv):
             if kwargs or wrappers:
                 raise OptionError("env_kwargs and wrappers cannot apply to a ready vector env.")
@@ -51,6 +54,8 @@ class EnvSource:
             return VectorEnvs(self._ready, self.layout, self._info_keys, owned=False)
         if n_workers and self.vector_size:
             raise OptionError("n_workers cannot apply to a vector environment. Use AsyncVectorEnv.")
+        if self._atari is not None and not n_workers:
+            return atari.AtariEnvs(self._atari, self._info_keys, size)
         assert self._make is not None
         build = functools.partial(_build_batch, self._make, self.layout, self._info_keys)
         if n_workers:

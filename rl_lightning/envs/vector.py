@@ -33,6 +33,7 @@ class VectorEnvs(EnvBatch):
     """
 
     replayable = False
+    can_pause = False
 
     def __init__(
         self, env: AnyVectorEnv, layout: Layout, info_keys: Sequence[str], *, owned: bool

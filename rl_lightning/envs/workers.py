@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rl_lightning.envs.batch import EnvBatch, Outcome
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
 from rl_lightning.envs.layout import Arrays, BadOutput
 from rl_lightning.errors import EnvError, RLLightningError
 
@@ -63,14 +63,14 @@ class WorkerEnvs(EnvBatch):
             own = [index - worker.indices.start for index in active if index in worker.indices]
             worker.send("step", actions[worker.indices], own)
         outcomes: list[Outcome] = [worker.receive() for worker in self._workers]
-        endings = {
-            worker.indices[index]: ending
-            for worker, outcome in zip(self._workers, outcomes, strict=True)
-            for index, ending in outcome.endings.items()
-        }
+        rewards, lives_lost = [], []
+        endings: dict[int, Ending] = {}
+        for worker, outcome in zip(self._workers, outcomes, strict=True):
+            rewards += outcome.rewards
+            endings |= {worker.indices[index]: ending for index, ending in outcome.endings.items()}
+            lives_lost += [worker.indices[index] for index in outcome.lives_lost]
         observations = _concatenate([outcome.observations for outcome in outcomes])
-        rewards = [reward for outcome in outcomes for reward in outcome.rewards]
-        return Outcome(observations, rewards, endings, active)
+        return Outcome(observations, rewards, endings, active, lives_lost)
 
     def close(self) -> None:
         for worker in self._workers:

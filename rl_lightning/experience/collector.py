@@ -36,6 +36,7 @@ class Step(NamedTuple):
     endings: dict[int, Ending]
     stepped: Sequence[int]
     """The environments whose rows are real."""
+    lives_lost: Sequence[int]
 
 
 class Collector:
@@ -138,7 +139,7 @@ class Collector:
             self._check(outcome)
         except BadOutput as fault:
             raise self._locate(fault, f"its step {self.total_steps:,}") from None
-        raw, rewards, endings, stepped = outcome
+        raw, rewards, endings, stepped, lives_lost = outcome
         next_inputs = self.layout.next_inputs(inputs, raw, memory)
         if len(stepped) < len(active):  # These spent the step on a vector environment's reset.
             waking = sorted(set(active) - set(stepped))
@@ -149,7 +150,7 @@ class Collector:
         log.record(env_actions, rewards, stepped)
         for index, ending in endings.items():
             self.finished.append(Episode(log.scores[index], log.lengths[index], ending.report))
-        return Step(inputs, actions, rewards, next_inputs, endings, stepped)
+        return Step(inputs, actions, rewards, next_inputs, endings, stepped, lives_lost)
 
     def _cut_long_episodes(self, step: Step, limit: float) -> list[int]:
         log = self._log

@@ -50,9 +50,16 @@ class EpisodeLog:
         lost = {index for index in everyone if self.lengths[index] > len(recent)}
         scores = [0.0] * envs.size
         raw = envs.reset(everyone, self.seeds)
-        for steps_left, actions in zip(range(len(recent), 0, -1), recent, strict=True):
+        for steps_left in range(len(recent), -1, -1):
+            starting = [i for i in everyone if self.lengths[i] == steps_left < len(recent)]
+            if starting and not envs.can_pause:
+                first = envs.reset(starting, [self.seeds[index] for index in starting])
+                for name, rows in first.items():
+                    raw[name][starting] = rows
+            if steps_left == 0:
+                break
             active = [i for i in everyone if self.lengths[i] >= steps_left and i not in lost]
-            raw, rewards, endings, _ = envs.step(actions, active)
+            raw, rewards, endings, *_ = envs.step(recent[-steps_left], active)
             lost.update(endings)
             for index in active:
                 scores[index] += rewards[index]

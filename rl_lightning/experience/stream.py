@@ -33,6 +33,15 @@ class _Tally(NamedTuple):
     returns: ReturnSummary | None
 
 
+class LearningSignal(NamedTuple):
+    """How what is learned from differs from what the curves report."""
+
+    scale_rewards_at: float | None = None
+    """If rewards are scaled, the discount of the returns that measure their size."""
+    clip_rewards: bool = False
+    terminal_on_life_loss: bool = False
+
+
 class ExperienceStream:
     def __init__(
         self,
@@ -41,9 +50,8 @@ class ExperienceStream:
         seed: int,
         ranks: Ranks,
         progress: Progress,
-        scale_rewards_at: float | None,
+        signal: LearningSignal,
     ) -> None:
-        """`scale_rewards_at` is the discount of the returns that scale rewards, if any."""
         self.policy = policy
         self.ranks = ranks
         self.progress = progress
@@ -53,7 +61,7 @@ class ExperienceStream:
         self.collector = Collector(policy.layout, n_envs, seeds, "training")
         self.exploration = seeding.stream(seed, seeding.Purpose.EXPLORATION, ranks.index)
         self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
-        self._gamma = scale_rewards_at
+        self._signal = signal
         self._returns = [0.0] * n_envs
         self.actor: Actor
 
@@ -105,8 +113,8 @@ class ExperienceStream:
         normalizers = self.policy.encoder.normalizers
         for normalizer in normalizers.values():
             normalizer.refresh()
-        steps = list(pending)
-        transitions = _join(steps)
+        steps = list(map(_clipped, pending) if self._signal.clip_rewards else pending)
+        transitions = _join(steps, self._signal.terminal_on_life_loss)
 
         moments = {name: Moments.of(self._frames(transitions, name)) for name in normalizers}
         own = _Tally(
@@ -138,12 +146,13 @@ class ExperienceStream:
         return observations[:, -1] if self.policy.layout.frames > 1 else observations
 
     def _summary(self, steps: Sequence[Step]) -> ReturnSummary | None:
-        if self._gamma is None:
+        gamma = self._signal.scale_rewards_at
+        if gamma is None:
             return None
         running, returns = self._returns, []
         for step in steps:
             for index in step.stepped:
-                running[index] = self._gamma * running[index] + step.rewards[index]
+                running[index] = gamma * running[index] + step.rewards[index]
                 returns.append(running[index])
             for index in step.endings:
                 running[index] = 0.0
@@ -177,9 +186,15 @@ def blank_transitions(policy: Policy, rows: int) -> Transitions[torch.Tensor]:
     return map_columns(torch.tensor, blank)
 
 
-def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
+def _clipped(step: Step) -> Step:
+    return step._replace(rewards=[min(max(reward, -1.0), 1.0) for reward in step.rewards])
+
+
+def _join(steps: Sequence[Step], terminal_on_life_loss: bool) -> Transitions[np.ndarray]:
     """The real steps as rows, environment by environment."""
-    observations, actions, rewards, next_observations, endings, stepped = zip(*steps, strict=True)
+    observations, actions, rewards, next_observations, endings, stepped, lives_lost = zip(
+        *steps, strict=True
+    )
     count, size = len(steps), len(rewards[0])
 
     def rows(per_step: Sequence[np.ndarray]) -> np.ndarray:
@@ -191,7 +206,10 @@ def _join(steps: Sequence[Step]) -> Transitions[np.ndarray]:
     for time, ended in enumerate(endings):
         for index, ending in ended.items():
             terminated[index * count + time], resets[index * count + time] = ending.terminated, True
-    ends = resets.copy()
+    for time, losers in enumerate(lives_lost if terminal_on_life_loss else ()):
+        for index in losers:  # The game plays on.
+            terminated[index * count + time] = True
+    ends = resets | terminated
     ends[count - 1 :: count] = True
     grid = Transitions(
         {name: rows([arrays[name] for arrays in observations]) for name in observations[0]},

@@ -21,7 +21,7 @@ class Transitions(NamedTuple, Generic[Array]):
     next_observations: dict[str, Array]
     """At an episode's end, its last observation, and never the next episode's first."""
     terminated: Array
-    """The episode is over, and nothing more can be earned. A time limit does not count."""
+    """Nothing that follows counts: the episode is over, or a life is lost. Not a time limit."""
     ends: Array
     """The next row does not follow on from this one, for whatever reason."""
     resets: Array

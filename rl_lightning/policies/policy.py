@@ -141,8 +141,12 @@ class Policy(nn.Module, ABC):
         }
 
     def _arrays(self, observation: Any, action_mask: Any) -> Arrays:
-        raw = self.layout.stack([observation], [None])
-        self.layout.check_values(raw)
+        layout = self.layout
+        # A whole stack, as Gymnasium's FrameStackObservation gives, stands in for our own.
+        is_stack = getattr(observation, "shape", None) == (layout.frames, *layout.leaves[0].shape)
+        frames = observation if is_stack and layout.frames > 1 else [observation]
+        raw = layout.stack(frames, [None])
+        layout.check_values(raw)
         if action_mask is not None:
             groups = choice_counts(self.spec.action_space)
             if not groups:
@@ -150,6 +154,13 @@ class Policy(nn.Module, ABC):
             raw[MASK] = stack_masks([action_mask], sum(groups))
             if rows_without_choice(raw[MASK], groups).any():
                 raise EnvError("action_mask forbids every action.")
+        if len(frames) > 1:
+            name = layout.leaves[0].name
+            stack, raw[name] = raw[name][None], raw[name][-1:]
+            return {**self._advance(raw), name: stack}
+        return self._advance(raw)
+
+    def _advance(self, raw: Arrays) -> Arrays:
         if self._previous is None:
             return self.layout.first_inputs(raw)
         previous, memory = self._previous

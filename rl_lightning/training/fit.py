@@ -14,7 +14,7 @@ from rl_lightning.checkpoints.policy import policy_weights
 from rl_lightning.console import say
 from rl_lightning.errors import EnvError
 from rl_lightning.experience.collector import Episode
-from rl_lightning.experience.stream import ExperienceStream
+from rl_lightning.experience.stream import ExperienceStream, LearningSignal
 from rl_lightning.training import lightning_internals, resume, summary, trainer_setup
 from rl_lightning.training.curves import CurveWriter
 from rl_lightning.training.learner import Learner
@@ -110,13 +110,10 @@ class Fit(Session):
         state.folder = state.ranks.gather(self._folder.path if self._folder else None)[0]
         if state.stream is None or self.checkpoint_path:
             gamma = options.gamma if options.normalize_rewards else None
+            signal = LearningSignal(gamma, options.clip_rewards, options.terminal_on_life_loss)
+            policy, n_envs = self.module.policy, self.module.n_envs
             state.stream = ExperienceStream(
-                self.module.policy,
-                self.module.n_envs,
-                state.seed,
-                state.ranks,
-                self.progress,
-                gamma,
+                policy, n_envs, state.seed, state.ranks, self.progress, signal
             )
         state.stream.ranks = state.ranks
 

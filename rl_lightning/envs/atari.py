@@ -1,0 +1,127 @@
+"""Atari games in the standard set-up, on ale-py's own preprocessing and threads.
+
+That set-up is no-op starts, fire on reset, a skip of 4 frames with max-pooling, and 84x84 grey.
+Stacking frames, clipping rewards and lost lives are left to us: ale-py's own would lose the true
+score, and store each frame four times.
+"""
+
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from rl_lightning import user_code
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
+from rl_lightning.envs.layout import Arrays
+from rl_lightning.errors import OptionError, missing_extra
+
+LEARNING_DEFAULTS = {"frame_stack": 4, "clip_rewards": True, "terminal_on_life_loss": True}
+
+_OURS_TO_SET = {
+    "stack_num": 1,
+    "reward_clipping": False,
+    "episodic_life": False,
+    "life_loss_info": False,
+    "autoreset_mode": "NextStep",
+    "batch_size": 0,
+}
+
+
+def find_spec(env: Any) -> EnvSpec | None:
+    """The registration of an Atari id. Anything else gives `None`."""
+    if not isinstance(env, str):
+        return None
+    name = env.removeprefix("ale_py:")
+    is_certain = name.startswith("ALE/") or "NoFrameskip-" in name
+    if name not in gymnasium.registry and (is_certain or re.fullmatch(r"[A-Za-z]+-v[04]", name)):
+        if importlib.util.find_spec("ale_py") is not None:
+            importlib.import_module("ale_py")
+        elif is_certain:
+            raise missing_extra(name, "atari")
+    spec = gymnasium.registry.get(name)
+    return spec if spec is not None and str(spec.entry_point).startswith("ale_py.") else None
+
+
+def game_settings(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The id's own game and stickiness. Its frame skip is replaced, so that none comes on top."""
+    if ours := kwargs.keys() & _OURS_TO_SET.keys():
+        raise OptionError(
+            f"env_kwargs cannot set {', '.join(sorted(ours))}. Use the options "
+            f"{', '.join(LEARNING_DEFAULTS)}."
+        )
+    settings = {**spec.kwargs, "frameskip": 4, **kwargs, **_OURS_TO_SET}
+    user_code.check_call(_games_class(), "env_kwargs", num_envs=1, **settings)
+    return settings
+
+
+class AtariGame(gymnasium.Env[np.ndarray, Any]):
+    """One game as a plain environment, for wrappers and workers."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._games = _games_class()(num_envs=1, **{**settings, "num_threads": 1})
+        shape = self._games.single_observation_space.shape[1:]
+        self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = self._games.single_action_space
+        steps = settings["max_num_frames_per_episode"] // settings["frameskip"]
+        self.spec = EnvSpec(settings["game"], max_episode_steps=steps)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        frames, infos = self._games.reset(seed=seed)
+        return frames[0, 0], {name: values[0] for name, values in infos.items()}
+
+    def step(self, action: Any) -> Any:
+        frames, rewards, terminated, truncated, infos = self._games.step(np.array([action]))
+        info = {name: values[0] for name, values in infos.items()}
+        return frames[0, 0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+
+class AtariEnvs(EnvBatch):
+    """Several games on as many threads as there are cores. Each plays as an `AtariGame` would."""
+
+    can_pause = False
+
+    def __init__(self, settings: Mapping[str, Any], info_keys: Sequence[str], size: int) -> None:
+        self.size = size
+        threads = min(size, os.cpu_count() or 1)
+        self._games = _games_class()(num_envs=size, **{"num_threads": threads, **settings})
+        self._info_keys = info_keys
+        self._lives = np.zeros(size, np.int32)
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+        chosen = np.isin(np.arange(self.size), indices)
+        options = None if chosen.all() else {"reset_mask": chosen}
+        frames, infos = self._games.reset(seed=np.array(seeds), options=options)
+        self._lives = infos["lives"]
+        return {"observation": frames[chosen, 0]}
+
+    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+        frames, rewards, terminated, truncated, infos = self._games.step(actions)
+        before, self._lives = self._lives, infos["lives"]
+        endings = {
+            index: Ending(
+                bool(terminated[index]),
+                {key: float(infos[key][index]) for key in self._info_keys if key in infos},
+            )
+            for index in active
+            if terminated[index] or truncated[index]
+        }
+        lives_lost = [index for index in active if self._lives[index] < before[index]]
+        scores = rewards.astype(float).tolist()
+        return Outcome({"observation": frames[:, 0]}, scores, endings, active, lives_lost)
+
+    def close(self) -> None:
+        self._games.close()
+
+
+def _games_class() -> Any:
+    ale_py = importlib.import_module("ale_py")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    # With metadata of its own, since ale-py writes to that which all vector environments share.
+    return type("AtariVectorEnv", (ale_py.AtariVectorEnv,), {"metadata": {}})

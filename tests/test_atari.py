@@ -1,0 +1,109 @@
+"""Atari on the real emulator, and lost lives."""
+
+import contextlib
+
+import gymnasium
+import numpy as np
+import pytest
+from helpers import LAST, StopAt, assert_same, curves, essence, fit, quiet_fit, small
+from toy_envs import ThreeLives
+
+from rl_lightning import DQNModule
+from rl_lightning.envs.source import EnvSource
+from rl_lightning.errors import EnvError, OptionError
+
+pytest.importorskip("ale_py")
+
+
+@pytest.mark.parametrize("n_workers", [0, 2])
+@pytest.mark.parametrize("switched_on", [True, False])
+def test_replay_sees_lives_and_clipped_rewards_and_the_log_sees_the_game(switched_on, n_workers):
+    options = dict(clip_rewards=switched_on, terminal_on_life_loss=switched_on, n_workers=n_workers)
+    module = fit(
+        small("dqn", ThreeLives, train_freq=6, total_timesteps=12, learning_starts=0, **options)
+    )
+    game = module.replay.read(np.arange(6, 12), gamma=1)
+    assert game.observations["observation"].flatten().tolist() == [0, 1, 2, 3, 4, 5]
+    assert game.rewards.tolist() == [0, 1 if switched_on else 5] * 3
+    assert game.discounts.tolist() == ([1, 0] * 3 if switched_on else [1] * 5 + [0])
+    assert curves()["train/episode_return"] == curves()["eval/episode_return"] == [(12, 15)]
+
+
+def test_advantages_stop_at_a_lost_life():
+    options = dict(clip_rewards=True, terminal_on_life_loss=True, normalize_rewards=False)
+    module = small(
+        "ppo",
+        ThreeLives,
+        n_envs=1,
+        n_steps=6,
+        gamma=0.5,
+        gae_lambda=1,
+        total_timesteps=6,
+        **options,
+    )
+    returns = []
+    module.learn = lambda rollout: returns.extend(module.to_batch(rollout).returns.tolist())
+    quiet_fit(module)
+    assert returns == pytest.approx([0.5, 1] * 3)
+
+
+@pytest.mark.parametrize(("env", "stickiness"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_an_id_alone_gives_the_standard_set_up(env, stickiness):
+    module = DQNModule(env)
+    assert module.policy.layout.blank_inputs(1)["observation"].shape == (1, 4, 84, 84)
+    assert (module.options.clip_rewards, module.options.terminal_on_life_loss) == (True, True)
+    assert sum(weight.numel() for weight in module.policy.parameters()) == 1_687_206  # Nature's.
+    assert module.env_source._atari["repeat_action_probability"] == stickiness
+    game = module.env_source._make()
+    frames = [game.reset(seed=1)[1]["episode_frame_number"]]
+    frames += [game.step(0)[4]["episode_frame_number"] for _ in range(3)]
+    assert np.diff(frames).tolist() == [4, 4, 4]
+    assert len({game.reset(seed=seed)[1]["episode_frame_number"] for seed in range(4)}) > 1
+    assert "autoreset_mode" not in gymnasium.vector.VectorEnv.metadata
+
+
+def test_threaded_games_play_as_single_ones_do():
+    outcomes = []
+    for wrappers in ([], [gymnasium.Wrapper]):
+        with contextlib.closing(EnvSource("ALE/Breakout-v5", {}, wrappers).open(2)) as envs:
+            source, seen = np.random.default_rng(0), [envs.reset([0, 1], [5, 6])]
+            for step in range(260):
+                seen.append(outcome := envs.step(source.integers(4, size=2), [0, 1]))
+                if outcome.endings:
+                    seen.append(envs.reset(list(outcome.endings), [step] * len(outcome.endings)))
+        outcomes.append(seen)
+    assert_same(*outcomes)
+    assert sum(len(getattr(each, "lives_lost", ())) for each in seen) >= 10
+    assert sum(len(getattr(each, "endings", ())) for each in seen) >= 2
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_an_atari_run_resumes_bit_for_bit(algorithm, capsys):
+    def build():
+        options = dict(net_arch=None, eval_freq=0, total_timesteps=640, batch_size=8)
+        more = dict(train_freq=16) if algorithm == "dqn" else dict(n_epochs=1, batch_size=32)
+        return small(algorithm, "ALE/Breakout-v5", **{**options, **more})
+
+    fit(build(), default_root_dir="unbroken")
+    assert fit(build(), callbacks=[StopAt(540)]).progress.episodes > 0
+    fit(build(), LAST)
+    assert "could not replay" not in capsys.readouterr().out
+    assert_same(essence(LAST), essence("unbroken" / LAST))
+
+
+def test_a_policy_takes_single_frames_or_whole_stacks():
+    policy = DQNModule("ALE/Pong-v5").policy
+    frames = np.random.randint(256, size=(4, 84, 84), dtype=np.uint8)
+    from_stack = policy.q_values(frames)
+    for frame in frames[:3]:
+        policy.act(frame)
+    assert_same(policy.q_values(frames[3]), from_stack)
+
+
+def test_mistakes():
+    with pytest.raises(EnvError, match="Did you mean 'ALE/Pong-v5'"):
+        DQNModule("ALE/Pongg-v5")
+    with pytest.raises(OptionError, match="Did you mean 'noop_max'"):
+        DQNModule("ALE/Pong-v5", env_kwargs={"noop_mx": 0})
+    with pytest.raises(OptionError, match="cannot set episodic_life"):
+        DQNModule("ALE/Pong-v5", env_kwargs={"episodic_life": True})
