@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -41,6 +42,7 @@ class RLModule(LightningModule, ABC):
     adam_epsilon: ClassVar[float] = 1e-8
 
     own_arguments: dict[str, Any] | None
+    """The arguments of a subclass's own `__init__`, if it has one."""
 
     def __init_subclass__(cls) -> None:
         subclassing.keep_essential_hooks(cls, RLModule)
@@ -72,12 +74,7 @@ class RLModule(LightningModule, ABC):
         self.policy = self.build_policy(spec).eval()
         names = ("max_grad_norm", *self.coefficient_names)
         self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
-        self._make_optimizer = functools.partial(
-            torch.optim.Adam, eps=self.adam_epsilon, fused=True
-        )
-        if self.options.optimizer is not None:
-            self._make_optimizer = functools.partial(user_code.resolve(self.options.optimizer))
-            user_code.check_call(self._make_optimizer, "The init_args", "weights", lr=0)
+        self._make_optimizer = self._optimizer_factory()
         self._rate_at = as_function(self.options.learning_rate)
         self.session: Any = None
         """The `Fit`, or other `Session`, that a Trainer is running."""
@@ -207,13 +204,10 @@ class RLModule(LightningModule, ABC):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.run_state.optimizer is None:  # A second Trainer goes on where the first stopped.
-            of_policy = set(self.policy.parameters())  # A frozen one may be thawed later.
-            weights = [
-                each for each in self.parameters() if each.requires_grad or each in of_policy
-            ]
-            self.run_state.optimizer = self._make_optimizer(
-                weights, lr=self.current_learning_rate()
-            )
+            own = set(self.policy.parameters())  # A frozen one may be thawed later.
+            weights = [each for each in self.parameters() if each.requires_grad or each in own]
+            rate = self.current_learning_rate()
+            self.run_state.optimizer = self._make_optimizer(weights, lr=rate)
         return self.run_state.optimizer
 
     def training_step(self, block: Any, batch_idx: int) -> None:
@@ -237,6 +231,13 @@ class RLModule(LightningModule, ABC):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         lightning_internals.forget_loops(checkpoint)
+
+    def _optimizer_factory(self) -> Callable[..., torch.optim.Optimizer]:
+        if self.options.optimizer is None:
+            return functools.partial(torch.optim.Adam, eps=self.adam_epsilon, fused=True)
+        factory = user_code.resolve(self.options.optimizer)
+        user_code.check_call(factory, "The init_args", "weights", lr=0)
+        return factory
 
     def _source_of(self, env: Any, kwargs: dict[str, Any]) -> EnvSource:
         return EnvSource(env, kwargs, self.options.wrappers, self.options.info_keys)
