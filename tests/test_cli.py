@@ -284,3 +284,11 @@ def test_a_class_among_arguments_is_not_saved_as_text():
     fit(small("ppo", env_kwargs={"fault": [nn.Tanh]}, env="toy_envs:Faulty", total_timesteps=1))
     with pytest.raises(SystemExit, match="Give env_kwargs again"):
         cli("test", "--ckpt_path", BEST, "--trust")
+
+
+def test_a_flag_for_one_key_keeps_the_checkpoints_other_keys(capsys):
+    env = dict(env="toy_envs:Counter", env_kwargs={"length": 4}, eval_env="toy_envs:Counter")
+    fit(small("ppo", total_timesteps=1, **env))
+    flags = ["--model.env=toy_envs:Counter", "--model.env_kwargs.ending=truncated"]
+    cli("test", "--ckpt_path", BEST, *flags)
+    assert "mean 4.00" in capsys.readouterr().out

@@ -224,9 +224,9 @@ class DQNModule(RLModule):
     def scheduled_values(self) -> dict[str, float]:
         done = self.num_timesteps / self.options.total_timesteps
         values = {**super().scheduled_values(), "epsilon": self.epsilon.at(done)}
-        return (
-            values | {"priority_beta": self.beta.at(done)} if self.options.prioritized else values
-        )
+        if self.options.prioritized:
+            values["priority_beta"] = self.beta.at(done)
+        return values
 
     def example_batch(self, rows: int) -> DQNBatch:
         return self._read_batch(np.zeros(rows, np.int64), np.random.default_rng(0))

@@ -28,11 +28,8 @@ def _as_number(value: Any) -> Any:
     """Reads `1e6` as a number even where YAML did not, and refuses `true`, which Python calls 1."""
     if isinstance(value, bool):
         raise ValueError("it must be a number")
-    return (
-        float(value)
-        if isinstance(value, str) and value[:1].isdigit() and "," not in value
-        else value
-    )
+    is_numeral = isinstance(value, str) and value[:1].isdigit() and "," not in value
+    return float(value) if is_numeral else value
 
 
 def _as_scheduled(value: Any) -> Scheduled:
@@ -82,6 +79,7 @@ Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
 Rate = Annotated[Scheduled, PlainValidator(_as_scheduled)]
 Part = Annotated[user_code.Part, PlainValidator(_as_part)]
 ActivationName = Annotated[Activation, BeforeValidator(lambda name: str(name).lower())]
+Sizes = Annotated[list[Count], BeforeValidator(_as_list), Field(max_length=1000)]
 LogStd = Annotated[float, Field(ge=-20, le=20)]
 EnvCount = Annotated[Count, Field(le=MAX_ENVS)]
 
@@ -143,9 +141,7 @@ class Options(pydantic.BaseModel):
 
     encoder: Part | None = None
     """A network class in place of the encoder that the observation space suggests."""
-    net_arch: Annotated[list[Count], BeforeValidator(_as_list), Field(max_length=1000)] | None = (
-        None
-    )
+    net_arch: Sizes | None = None
     """Hidden sizes. `null` means [64, 64], or none after the Nature CNN."""
     activation: ActivationName = "tanh"
     """relu, tanh, elu, gelu, silu or leaky_relu."""
@@ -176,9 +172,8 @@ class Options(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _atari_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return (
-            {**atari.LEARNING_DEFAULTS, **values} if atari.find_spec(values.get("env")) else values
-        )
+        is_atari = atari.find_spec(values.get("env")) is not None
+        return atari.LEARNING_DEFAULTS | values if is_atari else values
 
     @pydantic.model_validator(mode="after")
     def _check_threshold(self) -> Self:

@@ -143,9 +143,9 @@ class PPOModule(RLModule):
     def loss(self, batch: PPOBatch) -> Loss:
         options, coefficients = self.options, self.coefficients
         distribution, values = self.policy.evaluate(batch.observations, batch.continues)
-        advantages = (
-            standardize(batch.advantages) if options.normalize_advantage else batch.advantages
-        )
+        advantages = batch.advantages
+        if options.normalize_advantage:
+            advantages = standardize(advantages)
         surrogate = clipped_surrogate(
             distribution.log_prob(batch.actions),
             batch.log_probs,

@@ -97,7 +97,6 @@ def _nested_code(part: Any) -> Iterator[str]:
     """LightningCLI also builds a `class_path` among the arguments, even one written inside text."""
     if isinstance(part, dict):
         arguments = {key: value for key, value in part.items() if key != "class_path"}
-        if arguments.keys() - {"init_args"} or re.search(
-            r"class_path|\\x|\\u|\\U", repr(arguments)
-        ):
+        may_name_a_class = re.search(r"class_path|\\[xuU]", repr(arguments))
+        if may_name_a_class or arguments.keys() - {"init_args"}:
             yield repr(arguments)

@@ -48,9 +48,9 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.
 
 def shipped_configs() -> dict[str, Path]:
     # A wheel holds them inside the package, and a checkout beside it.
-    folder = (
-        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    )
+    folder = _PACKAGE / "configs"
+    if not folder.is_dir():
+        folder = _PACKAGE.parent / "configs"
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(folder.glob("*/*.yaml"))}
 
 
@@ -92,7 +92,6 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         if not pending:
             return value
         item = pending.pop()
-        pending += (
-            item.values() if isinstance(item, dict) else item if isinstance(item, list) else []
-        )
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
     raise OptionError(f"{source} expands to over {MAX_VALUES:,} values.")

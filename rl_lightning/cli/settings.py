@@ -1,17 +1,12 @@
-"""One config from its layers: flags beat config files, which beat a checkpoint's settings."""
+"""A command's settings from its config files and flags. Flags win, wherever they stand."""
 
 import dataclasses
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_lightning import user_code
-from rl_lightning.checkpoints import trust
-from rl_lightning.checkpoints.file import SECTION, read_checkpoint
 from rl_lightning.cli.configs import parse_yaml, read_config
-from rl_lightning.errors import CheckpointError, OptionError, did_you_mean
-from rl_lightning.training.resume import arguments_not_given
+from rl_lightning.errors import OptionError, did_you_mean
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -20,9 +15,8 @@ _OWN_FLAGS = (
     "config", "model", "ckpt_path", "seed_everything",
     "trainer.max_steps", "trainer.min_steps",  # LightningCLI would refuse 1e6 for these.
 )  # fmt: skip
-_TEXT_OPTIONS = ("env", "eval_env", "init_from")
-_LIMITS = ("max_time", "max_steps", "max_epochs")
-"""Trainer settings that a resumed run does not inherit: they are why it stopped."""
+_TASK_FLAGS = ("config", "model", "model.class_path", "model.env", "ckpt_path")
+_TEXT_FLAGS = ("ckpt_path", "class_path", "env", "eval_env", "init_from")
 
 
 @dataclasses.dataclass
@@ -32,6 +26,8 @@ class Settings:
 
     class_path: str | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    amended: set[str] = dataclasses.field(default_factory=set)
+    """Options of which only some keys were given, as by `--model.env_kwargs.size`."""
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
     seed: Any = None
     ckpt_path: str | None = None
@@ -51,16 +47,14 @@ class Settings:
     def apply(self, key: str, value: Any) -> None:
         section, _, rest = key.partition(".")
         if section == "seed_everything":
-            self.seed = value
+            self.seed = None if isinstance(value, bool) else value  # As in Lightning's configs.
         elif section == "ckpt_path":
-            self.ckpt_path = str(value)
+            self.ckpt_path = str(Path(str(value)).expanduser())
         elif section == "trainer":
             self.trainer |= {rest: value} if rest else _mapping(value, key)
         elif rest in ("", "init_args"):
-            entries = (
-                {"class_path": value} if isinstance(value, str) else _mapping(value or {}, key)
-            )
-            for name, item in entries.items():
+            entries = {"class_path": value} if isinstance(value, str) else value or {}
+            for name, item in _mapping(entries, key).items():
                 self.apply(f"model.{name}", item)
         elif rest == "class_path":
             self.class_path = str(value)
@@ -68,6 +62,10 @@ class Settings:
             self._set_option(rest.removeprefix("init_args.").split("."), value)
 
     def _set_option(self, path: list[str], value: Any) -> None:
+        if len(path) == 1:
+            self.amended.discard(path[0])
+        elif path[0] not in self.options:
+            self.amended.add(path[0])
         place = self.options
         for name in path[:-1]:
             if not isinstance(place.get(name), dict):
@@ -80,26 +78,15 @@ def gather_settings(command: str, arguments: Sequence[str]) -> Settings:
     settings = Settings()
     flags = list(_take_own_flags(arguments, settings))
     names = [value for key, value in flags if key == "config"]
-    given = {key.replace(".init_args", "") for key, _ in flags}
-    if (
-        command == "fit"
-        and not names
-        and not given & {"model", "model.class_path", "model.env", "ckpt_path"}
-    ):
+    names_a_task = any(key.replace(".init_args", "") in _TASK_FLAGS for key, _ in flags)
+    if command == "fit" and not names_a_task:
         names = [DEFAULT_CONFIG]
     for name in names:
         settings.apply_config(read_config(name), name)
     for key, text in flags:
         if key != "config":
-            is_text = (
-                key in ("ckpt_path", "model.class_path") or key.rpartition(".")[2] in _TEXT_OPTIONS
-            )
-            settings.apply(
-                key, text if is_text and text != "null" else parse_yaml(text, f"--{key}")
-            )
-    if settings.ckpt_path is not None:
-        settings.ckpt_path = str(Path(settings.ckpt_path).expanduser())
-        _fill_from_checkpoint(settings, settings.ckpt_path, command, arguments)
+            is_text = key.rpartition(".")[2] in _TEXT_FLAGS and text != "null"
+            settings.apply(key, text if is_text else parse_yaml(text, f"--{key}"))
     return settings
 
 
@@ -107,9 +94,8 @@ def _take_own_flags(arguments: Sequence[str], settings: Settings) -> Iterator[tu
     """Yields the flags that are merged here, and leaves the others in `settings`."""
     words = iter(arguments)
     for word in words:
-        key, has_value, value = (
-            ("--config" if word == "-c" else word).removeprefix("--").partition("=")
-        )
+        flag = "--config" if word == "-c" else word
+        key, has_value, value = flag.removeprefix("--").partition("=")
         if word == "--trust":
             settings.trusted = True
         elif key == "model.help":
@@ -122,62 +108,6 @@ def _take_own_flags(arguments: Sequence[str], settings: Settings) -> Iterator[tu
             yield key, value
         else:
             settings.other_flags.append(word)
-
-
-def _fill_from_checkpoint(
-    settings: Settings, path: str, command: str, arguments: Sequence[str]
-) -> None:
-    checkpoint = read_checkpoint(path)
-    section = checkpoint[SECTION]
-    model: dict[str, Any] = {"init_args": arguments_not_given(checkpoint, settings.options, path)}
-    if (
-        name := (settings.class_path or "").rpartition(".")[2]
-    ) in trust.ALGORITHMS and name != section["algorithm"]:
-        raise CheckpointError(f"{path} comes from a {section['algorithm']}, not a {name}.")
-    if settings.class_path is None:
-        model["class_path"] = section["class_path"]
-    trainer = (
-        _inherited_trainer(settings, section["settings"].get("trainer", {}), path)
-        if command == "fit"
-        else {}
-    )
-
-    inherited = {"model": model, "trainer": trainer}
-    if user_code.is_unsaved(inherited):
-        raise CheckpointError(
-            f"{path} names code that only the script which trained it has "
-            f"({', '.join(trust.code_in_config(inherited))}). Use it from that script, or name the "
-            "code with flags such as --model.env my_module:make_env."
-        )
-    if not settings.trusted:
-        again = shlex.join(["python", "-m", "rl_lightning", command, *arguments, "--trust"])
-        trust.refuse_untrusted(trust.code_in_config(inherited), path, f"run:\n  {again}")
-
-    saved_seed = section["settings"].get("seed_everything")
-    if (
-        command == "fit"
-        and settings.seed not in (None, saved_seed)
-        and not isinstance(settings.seed, bool)
-    ):
-        raise CheckpointError(
-            f"A resumed run cannot change seed_everything (from {saved_seed} to {settings.seed}): "
-            "it goes on with its saved random streams."
-        )
-    settings.seed = (
-        settings.seed if settings.seed is not None or saved_seed is None else int(saved_seed)
-    )
-    settings.class_path = model.get("class_path", settings.class_path)
-    settings.options = model["init_args"] | settings.options
-    settings.trainer = trainer | settings.trainer
-
-
-def _inherited_trainer(settings: Settings, saved: dict[str, Any], path: str) -> dict[str, Any]:
-    flagged = [word.removeprefix("--trainer.").partition("=")[0] for word in settings.other_flags]
-    dropped = {*_LIMITS, *settings.trainer, *flagged}
-    root = saved.get("default_root_dir")
-    if not (root and Path(path).resolve().is_relative_to(Path(root).resolve())):
-        dropped.add("default_root_dir")  # The checkpoint has moved.
-    return {key: value for key, value in saved.items() if key not in dropped}
 
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 import re
 import secrets
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from rl_lightning import user_code
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.checkpoints.trust import ALGORITHMS
 from rl_lightning.cli.help import describe_options
+from rl_lightning.cli.inheritance import inherit
 from rl_lightning.cli.main import COMMANDS, PROGRAM
 from rl_lightning.cli.settings import Settings, gather_settings
 from rl_lightning.errors import OptionError, did_you_mean
@@ -43,6 +45,9 @@ def run(command: str, arguments: Sequence[str]) -> None:
     warnings.filterwarnings("ignore", "GPU available but not used")
 
     settings = gather_settings(command, arguments)
+    if settings.ckpt_path is not None:
+        typed = f"{PROGRAM} {shlex.join([command, *arguments])}"
+        inherit(settings, settings.ckpt_path, resuming=command == "fit", command_line=typed)
     module_class = _module_class(settings.class_path or "PPOModule")
     if {"-h", "--help"} & set(settings.other_flags):
         print(f"usage: {PROGRAM} {command} [flags]\n\n{COMMANDS[command]}\n\n{_USAGE}\n")
@@ -101,8 +106,7 @@ class RLCLI(LightningCLI):
         if "--trainer.help" in settings.other_flags:
             parser.print_help()
             sys.exit()
-        drawn = settings.seed is None or isinstance(settings.seed, bool)
-        seed = secrets.randbelow(2**32) if drawn else settings.seed
+        seed = secrets.randbelow(2**32) if settings.seed is None else settings.seed
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise OptionError(
                 f"seed_everything must be a whole number from 0 to 2**32 - 1, not {seed}."

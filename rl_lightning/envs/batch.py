@@ -98,9 +98,7 @@ class LocalEnvs(EnvBatch):
             if len(result) != 5:
                 raise BadOutput(index, f"{len(result)} values from step(), not 5. {OLD_API}")
             observations[index], reward, terminated, truncated, info = result
-            rewards[index] = (
-                float(reward) if isinstance(reward, float) else _as_number(index, reward)
-            )
+            rewards[index] = reward if type(reward) is float else _as_number(index, reward)
             if masked:
                 self._masks[index] = read_mask(envs[index], info)
             elif info and MASK in info:

@@ -64,16 +64,12 @@ class EnvSource:
 
     def require_like(self, other: "EnvSource", name: str) -> None:
         """One policy must be able to act in both."""
-        own, others = (
-            (
-                [(leaf.name, leaf.shape) for leaf in source.layout.leaves],
-                source.layout.mask_groups,
-                source.action_space,
-            )
-            for source in (self, other)
-        )
-        if own != others:
+        if self._interface() != other._interface():
             raise OptionError(f"{name} must have the observations, actions and masks of env.")
+
+    def _interface(self) -> tuple[Any, ...]:
+        shapes = [(leaf.name, leaf.shape) for leaf in self.layout.leaves]
+        return shapes, self.layout.mask_groups, self.action_space
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_seen": []}

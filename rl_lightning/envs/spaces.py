@@ -58,9 +58,8 @@ def space_from_data(data: dict[str, Any]) -> Space[Any]:
         case "Tuple":
             return spaces.Tuple([space_from_data(part) for part in data["spaces"]])
         case "Box":
-            low, high = (
-                np.full(data["shape"], data[end], data["dtype"]) for end in ("low", "high")
-            )
+            low = np.full(data["shape"], data["low"], data["dtype"])
+            high = np.full(data["shape"], data["high"], data["dtype"])
             return spaces.Box(low, high, dtype=data["dtype"])
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"])

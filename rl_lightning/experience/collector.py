@@ -103,11 +103,8 @@ class Collector:
             while active:
                 step = self._step(inputs, act, active)
                 inputs = step.next_observations
-                cut = (
-                    self._cut_long_episodes(step, limit)
-                    if self.total_steps - began >= limit
-                    else []
-                )
+                may_be_long = self.total_steps - began >= limit
+                cut = self._cut_long_episodes(step, limit) if may_be_long else []
                 yield step
                 if step.endings:
                     for index in step.endings:

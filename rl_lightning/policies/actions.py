@@ -43,9 +43,8 @@ class Gaussian(NamedTuple):
         return (-0.5 * distances**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
 
     def entropy(self) -> Tensor:
-        return (
-            (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(self.mean.shape[0])
-        )
+        entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return entropy.expand(self.mean.shape[0])
 
 
 Distribution = Categorical | Gaussian
@@ -166,9 +165,7 @@ class BoxHead(ActionHead):
         self._shape = space.shape
         self._whole_numbers = not np.issubdtype(space.dtype, np.floating)
 
-        low, high = (
-            torch.tensor(end.astype(np.float64)).flatten() for end in (space.low, space.high)
-        )
+        low, high = torch.tensor(np.array([space.low, space.high], np.float64).reshape(2, -1))
         bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
         buffers = {
             "low": _to_float32(low, towards=high),

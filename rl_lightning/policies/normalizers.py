@@ -47,9 +47,8 @@ class ObservationNormalizer(nn.Module):
 
     def observe(self, new: Moments) -> None:
         """Merges new observations into the statistics (Chan et al., 1979)."""
-        rows, mean, variance = (
-            part.cpu().numpy() for part in (self.rows, self.mean, self.variance)
-        )
+        rows = int(self.rows)
+        mean, variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
         share = new.rows / (rows + new.rows)
         gap = new.mean - mean
         variance = (1 - share) * (variance + share * gap**2) + share * new.variance

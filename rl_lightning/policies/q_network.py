@@ -54,9 +54,9 @@ class QNetwork(nn.Module):
         super().__init__()
         self._shape = (n_actions, n_quantiles)
         self.layers = mlp([*sizes, n_actions * n_quantiles], activation, layer_norm)
-        self.value_stream = (
-            mlp([*sizes[-2:], n_quantiles], activation, layer_norm) if dueling else None
-        )
+        self.value_stream = None
+        if dueling:
+            self.value_stream = mlp([*sizes[-2:], n_quantiles], activation, layer_norm)
         self._fork = len(self.layers) - len(self.value_stream or ())
         self.noise_size = 0
         for stack in (self.layers, self.value_stream or nn.Sequential()) if noisy else ():
@@ -67,9 +67,7 @@ class QNetwork(nn.Module):
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
         """`[rows, actions, quantiles]`, from standard normal noise if the layers are noisy."""
-        factors = (
-            noise.sign() * noise.abs().sqrt() if noise is not None and self.noise_size else None
-        )
+        factors = None if noise is None else noise.sign() * noise.abs().sqrt()
         layers = list(self.layers)
         shared = _run(layers[: self._fork], features, factors)
         outputs = _run(layers[self._fork :], shared, factors).float().unflatten(1, self._shape)

@@ -50,6 +50,5 @@ class Pacing:
 
     def evaluation_due(self) -> bool:
         progress = self.progress
-        return (
-            self.evaluates and progress.evaluated_at < progress.epoch_ended_at == progress.timesteps
-        )
+        is_at_epoch_end = progress.epoch_ended_at == progress.timesteps
+        return self.evaluates and is_at_epoch_end and progress.evaluated_at < progress.timesteps

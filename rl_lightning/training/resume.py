@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,7 +97,7 @@ def load_weights_and_counters(module: "RLModule", checkpoint: Checkpoint, path: 
 
 
 def arguments_not_given(
-    checkpoint: Checkpoint, given: Mapping[str, Any], path: PathLike
+    checkpoint: Checkpoint, given: Container[str], path: PathLike
 ) -> dict[str, Any]:
     """What builds the saved module again, without what the caller has replaced."""
     arguments = checkpoint[SECTION]["own_arguments"]

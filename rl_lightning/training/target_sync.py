@@ -24,9 +24,8 @@ class TargetNetworkSync(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._seen_steps = pl_module.num_timesteps
-        if (
-            self._seen_steps == 0
-        ):  # The source may have been given other weights since it was built.
+        # The source may have been given other weights since it was built.
+        if self._seen_steps == 0:
             self.sync(1.0)
 
     def on_steps_collected(self, progress: Progress) -> None:

@@ -1,0 +1,71 @@
+"""The lowest layer of a command's settings: those that its checkpoint holds."""
+
+from pathlib import Path
+from typing import Any
+
+from rl_lightning import user_code
+from rl_lightning.checkpoints import trust
+from rl_lightning.checkpoints.file import SECTION, read_checkpoint
+from rl_lightning.cli.settings import Settings
+from rl_lightning.errors import CheckpointError
+from rl_lightning.training.resume import arguments_not_given
+
+_LIMITS = ("max_time", "max_steps", "max_epochs")
+"""Trainer settings that a resumed run does not inherit: they are why it stopped."""
+
+
+def inherit(settings: Settings, path: str, *, resuming: bool, command_line: str) -> None:
+    """Fills in what `settings` leaves open, unless that would import code without consent."""
+    checkpoint = read_checkpoint(path)
+    section = checkpoint[SECTION]
+    name = (settings.class_path or "").rpartition(".")[2]
+    if name in trust.ALGORITHMS and name != section["algorithm"]:
+        raise CheckpointError(f"{path} comes from a {section['algorithm']}, not a {name}.")
+
+    replaced = settings.options.keys() - settings.amended
+    if not resuming and "env" in replaced:
+        replaced.add("eval_env")  # Or the test would not run on the environment that was named.
+    model: dict[str, Any] = {"init_args": arguments_not_given(checkpoint, replaced, path)}
+    if settings.class_path is None:
+        model["class_path"] = section["class_path"]
+    trainer = _trainer_settings(settings, section["settings"], path) if resuming else {}
+    _check_code({"model": model, "trainer": trainer}, settings.trusted, path, command_line)
+
+    seed = section["settings"].get("seed_everything")
+    if settings.seed is None:
+        settings.seed = seed
+    elif resuming and settings.seed != seed:
+        raise CheckpointError(
+            f"A resumed run cannot change seed_everything (from {seed} to {settings.seed}): it "
+            "goes on with its saved random streams."
+        )
+    settings.class_path = model.get("class_path", settings.class_path)
+    settings.options = _merge(model["init_args"], settings.options)
+    settings.trainer = trainer | settings.trainer
+
+
+def _check_code(inherited: dict[str, Any], trusted: bool, path: str, command_line: str) -> None:
+    names = trust.code_in_config(inherited)
+    if user_code.is_unsaved(inherited):
+        raise CheckpointError(
+            f"{path} names code that only the script which trained it has ({', '.join(names)}). "
+            "Use it from that script, or name the code with flags such as --model.env module:name."
+        )
+    if not trusted:
+        trust.refuse_untrusted(names, path, f"run:\n  {command_line} --trust")
+
+
+def _trainer_settings(settings: Settings, saved: dict[str, Any], path: str) -> dict[str, Any]:
+    trainer = saved.get("trainer", {})
+    flagged = [word.removeprefix("--trainer.").partition("=")[0] for word in settings.other_flags]
+    dropped = {*_LIMITS, *settings.trainer, *flagged}
+    root = trainer.get("default_root_dir")
+    if not (root and Path(path).resolve().is_relative_to(Path(root).resolve())):
+        dropped.add("default_root_dir")  # The checkpoint has moved.
+    return {key: value for key, value in trainer.items() if key not in dropped}
+
+
+def _merge(saved: Any, given: Any) -> Any:
+    if not (isinstance(saved, dict) and isinstance(given, dict)):
+        return given
+    return saved | {key: _merge(saved.get(key), value) for key, value in given.items()}
