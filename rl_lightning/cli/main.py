@@ -1,9 +1,10 @@
 """The entry point. It imports nothing heavy until it knows that a command needs it."""
 
 import argparse
+import contextlib
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import rl_lightning
 from rl_lightning.cli.configs import shipped_configs
@@ -26,17 +27,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.parse_args([command])
     elif command == "configs":
         for name, path in shipped_configs().items():
-            print(f"{name:32}{path.read_text().partition(chr(10))[0].removeprefix('# ')}")
+            print(f"{name:32}{path.read_text().splitlines()[0].removeprefix('# ')}")
     else:
-        gc.disable()  # Importing makes no garbage, and looking for some is slow.
-        from rl_lightning.cli.trainer_commands import run
-
-        gc.freeze()
-        gc.enable()
+        with _without_collecting() if arguments is None else contextlib.nullcontext():
+            from rl_lightning.cli.trainer_commands import run
         try:
             run(command, flags)
         except RLLightningError as error:
             sys.exit(f"Error: {error}")
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing makes objects that last as long as the program, and looking them over is slow."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def _top_parser() -> argparse.ArgumentParser:
