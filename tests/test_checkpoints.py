@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import types
 import zipfile
 from pathlib import Path
 
@@ -328,3 +329,21 @@ def test_the_users_own_saver_never_writes_over_ours():
     fit(small("ppo"), callbacks=[own])
     names = {path.stem for path in LAST.parent.iterdir()}
     assert names == {"best", "last", "best-own", "last-own"}
+
+
+@pytest.mark.parametrize(("bytes_per_second", "saves"), [(1e12, 4), (1e3, 1)])
+def test_saves_are_spaced_by_what_they_will_cost(monkeypatch, bytes_per_second, saves):
+    """On a clock that each block moves by a second, and that saving does not move."""
+    clock, saved_at = types.SimpleNamespace(now=0), set()
+    monkeypatch.setattr(saving, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(saving, "_BYTES_PER_SECOND", bytes_per_second)
+
+    class Watch(Callback):
+        def on_train_batch_start(self, *_):
+            clock.now += 1
+
+        def on_save_checkpoint(self, *_):
+            saved_at.add(clock.now)
+
+    fit(small("dqn", eval_freq=0, total_timesteps=480, log_freq=60), callbacks=[Watch()])
+    assert sorted(saved_at) == [2, 4, 6, 8][-saves:]

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _MAX_BLOCK_STEPS = 500
 """Of each environment, in a block that the algorithm can end when it likes."""
+_EARLY = 10.0
+"""A run that fails within this many seconds, with no checkpoint, leaves no folder."""
 
 
 class Fit(Session):
@@ -48,7 +50,6 @@ class Fit(Session):
         self.curves = CurveWriter(module, self.state.curves, self.progress)
         self.learner: Learner
         self._has_started = False
-        self._saves = bool(self.trainer.checkpoint_callbacks) and not self.trainer.fast_dev_run
         self._block_end = BlockEnd()
         self._folder: RunFolder | None = None
         self._changes: dict[str, Any] = {}
@@ -79,7 +80,8 @@ class Fit(Session):
             )
         )
         self.state.settings.setdefault("trainer", trainer_setup.settings_that_matter(trainer))
-        savers = [RunCheckpoints(self.pacing)] if self._saves else []
+        saves = trainer.checkpoint_callbacks and not trainer.fast_dev_run
+        savers = [RunCheckpoints(self.pacing)] if saves else []
         trainer_setup.install_callbacks(trainer, [*own_callbacks, self._block_end, *savers])
         if trainer.is_global_zero and (savers or trainer.loggers) and not trainer.fast_dev_run:
             if self._folder is None:
@@ -205,8 +207,7 @@ class Fit(Session):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        # A run that saves has a checkpoint within seconds, so without one it has nothing to lose.
-        is_early_fault = self._saves and isinstance(exception, EnvError)
+        is_early_fault = isinstance(exception, EnvError) and time.monotonic() - self._began < _EARLY
         if self._folder and (is_early_fault or not self.progress.logged_at):
             self._folder.discard_if_unused(trainer)
         super().on_exception(trainer, pl_module, exception)

@@ -16,9 +16,9 @@ from lightning_utilities import apply_to_collection
 
 from rl_lightning.checkpoints import file
 from rl_lightning.errors import OptionError
-from rl_lightning.ranks import Ranks
 from rl_lightning.training.pacing import Pacing
 from rl_lightning.training.run_folder import BEST, LAST
+from rl_lightning.training.state import RunState
 
 ATTACHMENTS = "attachments"
 """The key under which a module hands its large arrays to `AtomicCheckpointIO`."""
@@ -26,6 +26,7 @@ ATTACHMENTS = "attachments"
 MIN_SECONDS_BETWEEN_SAVES = 2.0
 SAVING_SHARE = 0.025
 """Saves are spaced so that they take about this share of a run, however large they grow."""
+_BYTES_PER_SECOND = 5e8  # Assumed for what the replay has gained since the last save was timed.
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -56,9 +57,10 @@ class RunCheckpoints(ModelCheckpoint):
         super().__init__(save_top_k=0)
         self._pacing = pacing
         self._score_on_disk = -math.inf
-        self._next_save = 0.0
+        self._saved_at = self._cost = 0.0
+        self._saved_bytes = 0
         self._carried_best: torch.Tensor | None = None
-        self._ranks: Ranks
+        self._state: RunState
         self._folder: Path
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -70,7 +72,7 @@ class RunCheckpoints(ModelCheckpoint):
                     self._keep_off_our_files(other)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._ranks = pl_module.ranks
+        self._state = pl_module.run_state
         best = self._folder / BEST
         if trainer.is_global_zero and self._carried_best is not None and not best.exists():
             with file.atomic_write(best) as target:
@@ -81,7 +83,7 @@ class RunCheckpoints(ModelCheckpoint):
             self._note_best(saved[file.SECTION]["progress"]["last_evaluation"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._next_save = time.monotonic() + MIN_SECONDS_BETWEEN_SAVES
+        self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not self._pacing.evaluation_due():  # A checkpoint comes after its step's evaluation.
@@ -92,7 +94,7 @@ class RunCheckpoints(ModelCheckpoint):
             return
         score = self._pacing.progress.last_evaluation
         assert score is not None
-        if self._ranks.gather(score >= self._score_on_disk)[0]:
+        if self._state.ranks.gather(score >= self._score_on_disk)[0]:
             trainer.save_checkpoint(self._folder / BEST, weights_only=True)
             self._note_best(score)
 
@@ -118,15 +120,23 @@ class RunCheckpoints(ModelCheckpoint):
                 other.filename = f"{other.filename}-own"
 
     def _save_if_due(self, trainer: Trainer) -> None:
-        if self._ranks.gather(not trainer.should_stop and time.monotonic() >= self._next_save)[0]:
+        waited = time.monotonic() - self._saved_at
+        is_due = waited >= MIN_SECONDS_BETWEEN_SAVES and not trainer.should_stop
+        if is_due:
+            growth = max(0, self._replay_bytes() - self._saved_bytes)
+            is_due = waited * SAVING_SHARE >= self._cost + growth / _BYTES_PER_SECOND
+        if self._state.ranks.gather(is_due)[0]:
             self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
-        began = time.monotonic()
+        self._saved_at, self._saved_bytes = time.monotonic(), self._replay_bytes()
         self.last_model_path = str(self._folder / LAST)
         trainer.save_checkpoint(self.last_model_path, weights_only=False)
-        cost = time.monotonic() - began
-        self._next_save = began + max(MIN_SECONDS_BETWEEN_SAVES, cost / SAVING_SHARE)
+        self._cost = time.monotonic() - self._saved_at
+
+    def _replay_bytes(self) -> int:
+        arrays = [] if self._state.replay is None else self._state.replay.filled()
+        return self._state.ranks.count * sum(array.nbytes for array in arrays)
 
     def _note_best(self, score: float) -> None:
         self._score_on_disk = score
