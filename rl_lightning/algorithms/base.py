@@ -18,7 +18,7 @@ from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.objectives.losses import Loss
-from rl_lightning.policies.policy import Policy, PolicySpec
+from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
 from rl_lightning.ranks import Ranks
 from rl_lightning.seeding import Purpose
 from rl_lightning.training import lightning_internals, resume, subclassing
@@ -29,10 +29,6 @@ from rl_lightning.training.schedules import Coefficients, as_function
 from rl_lightning.training.session import Session
 from rl_lightning.training.state import RunState
 from rl_lightning.training.update import Update
-
-_NETWORK_OPTIONS = (
-    "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
-)  # fmt: skip
 
 
 class RLModule(LightningModule, ABC):
@@ -69,7 +65,7 @@ class RLModule(LightningModule, ABC):
             observation_space=self.env_source.observation_space,
             action_space=self.env_source.action_space,
             masked=bool(self.env_source.layout.mask_groups),
-            **{name: getattr(self.options, name) for name in _NETWORK_OPTIONS},
+            **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
         self.policy = self.build_policy(spec).eval()
         names = ("max_grad_norm", *self.coefficient_names)

@@ -17,6 +17,7 @@ from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
+from rl_lightning.policies.policy import NETWORK_OPTIONS
 from rl_lightning.training.curves import OWN_CURVES
 from rl_lightning.training.schedules import Schedule, Scheduled
 
@@ -94,9 +95,8 @@ class Options(pydantic.BaseModel):
         use_attribute_docstrings=True,
     )
     fixed_on_resume: ClassVar[tuple[str, ...]] = (
-        "env", "env_kwargs", "wrappers", "n_envs", "frame_stack", "encoder", "net_arch",
-        "activation", "layer_norm", "normalize_observations", "normalize_rewards", "optimizer",
-        "clip_rewards", "terminal_on_life_loss",
+        "env", "env_kwargs", "wrappers", "n_envs", *NETWORK_OPTIONS, "normalize_rewards",
+        "optimizer", "clip_rewards", "terminal_on_life_loss",
     )  # fmt: skip
 
     env: Any = "CartPole-v1"

@@ -50,10 +50,10 @@ class EnvSource:
 
     def open(self, size: int, n_workers: int = 0, *, spare: bool = False) -> EnvBatch:
         """`size` environments, unless the user's vector environment has a size of its own."""
-        if self._ready is not None and not spare and not n_workers:
-            return VectorEnvs(self._ready, self.layout, self._info_keys, owned=False)
         if n_workers and self.vector_size:
             raise OptionError("n_workers cannot apply to a vector environment. Use AsyncVectorEnv.")
+        if self._ready is not None and not spare:
+            return VectorEnvs(self._ready, self.layout, self._info_keys, owned=False)
         if self._atari is not None and not n_workers:
             return atari.AtariEnvs(self._atari, self._info_keys, size)
         assert self._make is not None

@@ -19,6 +19,11 @@ from rl_lightning.policies.encoders import Encoder, Tensors
 from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.normalizers import RewardScale
 
+NETWORK_OPTIONS = (
+    "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
+)  # fmt: skip
+"""The fields of a `PolicySpec` that are every algorithm's options, under the same names."""
+
 _SPACES = ("observation_space", "action_space")
 
 

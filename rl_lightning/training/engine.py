@@ -71,7 +71,7 @@ class Engine:
             return
 
         programs: dict[str, Program] = {}
-        if self._obstacle is None and isinstance(step, FlatUpdate):
+        if isinstance(step, FlatUpdate):
             rows = _EXAMPLE_ROWS if workload.rows_vary else workload.rows
             example = module.example_batch(rows)
             programs["Updating"] = step.program(example, any_rows=workload.rows_vary)

@@ -14,6 +14,7 @@ from rl_lightning.checkpoints.file import SECTION, PathLike
 from rl_lightning.checkpoints.policy import describe_policy, policy_weights
 from rl_lightning.checkpoints.trust import ALGORITHMS
 from rl_lightning.errors import CheckpointError
+from rl_lightning.policies.policy import NETWORK_OPTIONS
 from rl_lightning.training.saving import ATTACHMENTS
 
 if TYPE_CHECKING:
@@ -23,10 +24,7 @@ Checkpoint = dict[str, Any]
 Changes = dict[str, tuple[Any, Any]]
 """For each name, the saved and the present value."""
 
-_NETWORK_FIELDS = (
-    "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
-    "dueling", "noisy", "n_quantiles", "critic", "memory_size",
-)  # fmt: skip
+_NETWORK_FIELDS = (*NETWORK_OPTIONS, "dueling", "noisy", "n_quantiles", "critic", "memory_size")
 
 
 def class_path(module: "RLModule") -> str:
