@@ -11,6 +11,10 @@ class Workload(NamedTuple):
     net_arch: list[int]
     options: dict[str, Any]
 
+    @property
+    def is_atari(self) -> bool:
+        return "NoFrameskip" in self.env
+
 
 # Stable-Baselines3's defaults, spelt out because ours differ.
 _DQN = {
@@ -56,5 +60,14 @@ WORKLOADS = {
     "ppo-cheetah": Workload(
         "PPO", "HalfCheetah-v5", 40_960, 1, [64, 64],
         _PPO | dict(n_steps=2048, batch_size=64, n_epochs=10),
+    ),
+    "dqn-pong": Workload(
+        "DQN", "PongNoFrameskip-v4", 5_000, 1, [],
+        _DQN | dict(batch_size=32, train_freq=4, buffer_size=100_000, learning_rate=1e-4,
+                    target_update_interval=10_000),
+    ),
+    "ppo-pong": Workload(
+        "PPO", "PongNoFrameskip-v4", 8_192, 8, [],
+        _PPO | dict(n_steps=128, batch_size=256, n_epochs=4),
     ),
 }  # fmt: skip

@@ -249,7 +249,7 @@ class DQNModule(RLModule):
         batch = DQNBatch(*replay.read(rows, options.gamma, options.n_steps), extras)
         if self.device.type == "cpu":
             return batch
-        return map_columns(lambda column: column.to(self.device), batch)
+        return map_columns(lambda column: column.to(self.device, non_blocking=True), batch)
 
     def _exploration_noise(self, source: np.random.Generator, steps_of_round: range) -> np.ndarray:
         options, n_envs = self.options, self.n_envs

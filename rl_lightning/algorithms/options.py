@@ -81,6 +81,7 @@ Rate = Annotated[Scheduled, PlainValidator(_as_scheduled)]
 Part = Annotated[user_code.Part, PlainValidator(_as_part)]
 ActivationName = Annotated[Activation, BeforeValidator(lambda name: str(name).lower())]
 Sizes = Annotated[list[Count], BeforeValidator(_as_list), Field(max_length=1000)]
+Convolution = Annotated[list[Count], Field(min_length=3, max_length=3)]
 LogStd = Annotated[float, Field(ge=-20, le=20)]
 EnvCount = Annotated[Count, Field(le=MAX_ENVS)]
 
@@ -141,6 +142,9 @@ class Options(pydantic.BaseModel):
 
     encoder: Part | None = None
     """A network class in place of the encoder that the observation space suggests."""
+    conv_arch: Annotated[list[Convolution], Field(min_length=1, max_length=1000)] | None = None
+    """For images, [filters, kernel, stride] of each convolution, in place of the usual CNN.
+    `net_arch` follows straight on."""
     net_arch: Sizes | None = None
     """Hidden sizes. `null` means [64, 64], or none after the Nature CNN."""
     activation: ActivationName = "tanh"
@@ -149,6 +153,8 @@ class Options(pydantic.BaseModel):
     """LayerNorm before each hidden activation."""
     normalize_observations: bool = True
     """Standardise observations by their running mean and deviation."""
+    normalize_pixels: bool = False
+    """Standardise each pixel of a uint8 image too. What moves then stands out from what is still."""
     normalize_rewards: bool = True
     """Learn from rewards divided by the running size of the returns."""
 

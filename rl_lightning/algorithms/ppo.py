@@ -194,7 +194,7 @@ class PPOModule(RLModule):
                 yield rows
                 continue
             shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
-            order = torch.from_numpy(shuffled.ravel()).to(self.device)
+            order = torch.from_numpy(shuffled.ravel()).to(self.device, non_blocking=True)
             yield from split_rows(take_rows(rows, order), self._batch_rows())
 
     def _rows_wanted(self) -> int:

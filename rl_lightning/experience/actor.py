@@ -1,5 +1,6 @@
 """The bridge from the collector's arrays to a policy's tensors, and back."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.envs.layout import Arrays
-from rl_lightning.policies.policy import Policy
+from rl_lightning.policies.policy import Choice, Policy
 
 
 class Actor:
@@ -20,9 +21,10 @@ class Actor:
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
         self._device = policy.device
+        self._on_cuda = self._device.type == "cuda"
         blank = policy.layout.blank_inputs(rows)
-        self._inputs = {name: torch.tensor(array) for name, array in blank.items()}
-        self._noise = torch.zeros(rows, *policy.noise_shape)
+        self._inputs = {name: self._buffer(array) for name, array in blank.items()}
+        self._noise = self._buffer(np.zeros((rows, *policy.noise_shape), np.float32))
         self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
         self._noise_view = self._noise.numpy()
         self._output_views: list[np.ndarray] = []
@@ -39,27 +41,36 @@ class Actor:
             outputs = self._choose_eagerly()
         else:
             self.compiled()
+            if self._on_cuda:
+                torch.cuda.current_stream().synchronize()
             outputs = [view.copy() for view in self._output_views]
         return outputs[0], outputs[1], outputs[2] if len(outputs) > 2 else None
 
     def allocate_buffers(self) -> list[Tensor]:
         """The arguments of `choose_into`, which this actor reads and writes from now on."""
-        outputs = [torch.tensor(array) for array in self._choose_eagerly()]
+        outputs = [self._buffer(array) for array in self._choose_eagerly()]
         self._output_views = [tensor.numpy() for tensor in outputs]
         return [*self._inputs.values(), self._noise, *outputs]
 
     def choose_into(self, *buffers: Tensor) -> list[Tensor]:
         """The form to compile. Writing into buffers is cheaper than returning new tensors."""
         noise, *outputs = buffers[len(self._inputs) :]
-        choice = self.policy(dict(zip(self._inputs, buffers, strict=False)), noise)
+        choice = self._choose(dict(zip(self._inputs, buffers, strict=False)), noise)
         for output, value in zip(outputs, choice, strict=False):
-            output.copy_(value)
+            output.copy_(value, non_blocking=self._on_cuda)
         return [noise]  # A program must return something.
 
     def _choose_eagerly(self) -> list[np.ndarray]:
-        inputs, noise = self._inputs, self._noise
-        if self._device.type != "cpu":
-            inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
-            noise = noise.to(self._device)
         with torch.inference_mode():
-            return [part.cpu().numpy() for part in self.policy(inputs, noise) if part is not None]
+            choice = self._choose(self._inputs, self._noise)
+        return [part.cpu().numpy() for part in choice if part is not None]
+
+    def _choose(self, inputs: dict[str, Tensor], noise: Tensor) -> Choice:
+        if self._device.type != "cpu":
+            move = functools.partial(Tensor.to, device=self._device, non_blocking=self._on_cuda)
+            inputs, noise = {name: move(tensor) for name, tensor in inputs.items()}, move(noise)
+        return self.policy(inputs, noise)
+
+    def _buffer(self, array: np.ndarray) -> Tensor:
+        """Pinned memory lets a CUDA graph hold the copies to the device and back."""
+        return torch.tensor(array).pin_memory() if self._on_cuda else torch.tensor(array)

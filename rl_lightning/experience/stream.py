@@ -183,7 +183,7 @@ def blank_transitions(policy: Policy, rows: int) -> Transitions[torch.Tensor]:
     flags = np.ones(rows, bool)
     rewards, envs = np.zeros(rows, np.float32), np.arange(rows)
     blank = Transitions(inputs, actions, rewards, inputs, flags, flags, flags, envs)
-    return map_columns(torch.tensor, blank)
+    return map_columns(lambda column: torch.tensor(column, device=policy.device), blank)
 
 
 def _clipped(step: Step) -> Step:

@@ -46,15 +46,21 @@ class Image(nn.Module):
         self.channels_last = _has_channels_last(leaf.shape)
         height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
         self.shape = (frames * math.prod(leaf.shape) // (height * width), height, width)
-        is_bytes = leaf.dtype is np.uint8
+        is_bytes = leaf.dtype is np.uint8 and not normalize
         self.brightest = max(1, int(leaf.space.high.max())) if is_bytes else 1  # type: ignore[attr-defined]
-        self.normalizer = ObservationNormalizer(leaf.shape) if normalize and not is_bytes else None
+        self.normalizer = ObservationNormalizer(leaf.shape) if normalize else None
+        self.interleave = False
+        """Keep each pixel's channels together in memory, which speeds convolutions up."""
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels = pixels / self.brightest if self.normalizer is None else self.normalizer(pixels)
+        if self.normalizer is not None:
+            pixels = self.normalizer(pixels)
         if self.channels_last:
             pixels = pixels.movedim(-1, -3)
-        return pixels.reshape(-1, *self.shape)
+        pixels = pixels.reshape(-1, *self.shape)
+        if self.interleave:
+            pixels = pixels.movedim(1, -1).contiguous().movedim(-1, 1)
+        return pixels / self.brightest if self.normalizer is None else pixels
 
 
 class Categories(nn.Module):
@@ -85,10 +91,20 @@ Preparation = Numbers | Image | Categories
 class Encoder(nn.Module):
     """Prepares each array, then runs a CNN over each image, or the user's network over them all."""
 
-    def __init__(self, layout: Layout, normalize: bool, custom: user_code.Part | None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        *,
+        normalize: bool,
+        normalize_pixels: bool,
+        custom: user_code.Part | None,
+        conv_arch: list[list[int]] | None,
+    ) -> None:
         super().__init__()
         self._layout = layout
-        prepared = [_preparation(leaf, layout.frames, normalize) for leaf in layout.leaves]
+        prepared = [
+            _preparation(leaf, layout.frames, normalize, normalize_pixels) for leaf in layout.leaves
+        ]
         self.preparations = nn.ModuleList(prepared)
         self.normalizers = {
             leaf.name: part.normalizer
@@ -97,11 +113,16 @@ class Encoder(nn.Module):
         }
         self.custom: nn.Module | None = None
         self.networks = nn.ModuleList()
+        self.has_images = any(isinstance(part, Image) for part in prepared)
+        if conv_arch is not None and (custom is not None or not self.has_images):
+            raise OptionError("conv_arch applies only to images, and not with your own encoder.")
         if custom is None:
             for part in prepared:
-                self.networks.append(
-                    cnn(*part.shape, part.brightest) if isinstance(part, Image) else nn.Flatten()
-                )
+                if isinstance(part, Image):
+                    part.interleave = True
+                    self.networks.append(cnn(part.shape, part.brightest, conv_arch))
+                else:
+                    self.networks.append(nn.Flatten())
         else:
             boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in prepared]
             build, space = user_code.resolve(custom), self._nest(boxes, spaces.Dict, spaces.Tuple)
@@ -109,7 +130,6 @@ class Encoder(nn.Module):
             self.custom = build(space)
             if not isinstance(self.custom, nn.Module):
                 raise OptionError(f"encoder must build an nn.Module, not {type(self.custom)}.")
-        self.has_images = any(isinstance(part, Image) for part in prepared)
         self.is_deep = all(
             isinstance(part, Image) and is_large_image(*part.shape[1:]) for part in prepared
         )
@@ -154,10 +174,12 @@ class Encoder(nn.Module):
         return features.shape[1]
 
 
-def _preparation(leaf: Leaf, frames: int, normalize: bool) -> Preparation:
+def _preparation(leaf: Leaf, frames: int, normalize: bool, normalize_pixels: bool) -> Preparation:
     if leaf.dtype is np.int64:
         return Categories(leaf, frames)
-    return (Image if _is_image(leaf) else Numbers)(leaf, frames, normalize)
+    if _is_image(leaf):
+        return Image(leaf, frames, normalize_pixels if leaf.dtype is np.uint8 else normalize)
+    return Numbers(leaf, frames, normalize)
 
 
 def _is_image(leaf: Leaf) -> bool:

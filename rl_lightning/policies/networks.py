@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.errors import require_memory
+from rl_lightning.errors import OptionError, require_memory
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"]
 ACTIVATIONS = {
@@ -56,23 +56,38 @@ class LogScale(nn.Module):
         return (pixels * self.levels).log1p()
 
 
-def cnn(channels: int, height: int, width: int, levels: int = 1) -> nn.Sequential:
-    """The Nature CNN (Mnih et al., 2015), or a finer one for images too small for it.
+def cnn(
+    shape: Sequence[int], levels: int = 1, conv_arch: Sequence[Sequence[int]] | None = None
+) -> nn.Sequential:
+    """The Nature CNN (Mnih et al., 2015), a finer one for images too small for it, or `conv_arch`.
 
-    `levels` is what the pixels have been divided by.
+    `shape` is `[channels, height, width]`, and `levels` is what the pixels have been divided by.
     """
-    layers = nn.Sequential()
-    if is_large_image(height, width):
-        shapes, features = [(channels, 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)], 512
-    else:
-        stride = 2 if max(height, width) > 12 else 1
-        shapes, features = [(channels, 16, 3, stride, 1), (16, 32, 3, 2, 1)], 128
-        if levels > 1:
-            layers.append(LogScale(levels))
-    for shape in shapes:
-        layers.extend([nn.Conv2d(*shape), nn.ReLU()])
-    size = layers(torch.zeros(1, channels, height, width)).numel()
-    return layers.extend([nn.Flatten(), nn.Linear(size, features), nn.ReLU()])
+    channels, *sides = shape
+    layers, padding, features = nn.Sequential(), 0, None
+    if conv_arch is None and is_large_image(*sides):
+        conv_arch, features = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512
+    elif conv_arch is None:
+        conv_arch, padding, features = [(16, 3, 2 if max(sides) > 12 else 1), (32, 3, 2)], 1, 128
+    if levels > 1 and not is_large_image(*sides):
+        layers.append(LogScale(levels))
+
+    for filters, kernel, stride in conv_arch:
+        if min(sides) + 2 * padding < kernel:
+            raise OptionError(
+                f"conv_arch has a kernel of {kernel} where the image is down to "
+                f"{sides[0]}x{sides[1]}. Use smaller kernels or strides."
+            )
+        size = _TRAINING_BYTES_PER_WEIGHT * channels * filters * kernel**2
+        require_memory(size, f"A convolution of {filters:,} filters", "Choose a smaller conv_arch.")
+        layers.extend(
+            [nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU(inplace=True)]
+        )
+        channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+    layers.append(nn.Flatten())
+    if features is not None:
+        layers.extend([nn.Linear(channels * math.prod(sides), features), nn.ReLU(inplace=True)])
+    return layers
 
 
 def init_orthogonal(network: nn.Module, last_gain: float = math.sqrt(2)) -> None:

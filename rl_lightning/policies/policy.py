@@ -20,7 +20,8 @@ from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.normalizers import RewardScale
 
 NETWORK_OPTIONS = (
-    "frame_stack", "normalize_observations", "encoder", "net_arch", "activation", "layer_norm",
+    "frame_stack", "normalize_observations", "normalize_pixels", "encoder", "conv_arch", "net_arch",
+    "activation", "layer_norm",
 )  # fmt: skip
 """The fields of a `PolicySpec` that are every algorithm's options, under the same names."""
 
@@ -36,7 +37,9 @@ class PolicySpec:
     masked: bool = False
     frame_stack: int = 1
     normalize_observations: bool = False
+    normalize_pixels: bool = False
     encoder: user_code.Part | None = None
+    conv_arch: list[list[int]] | None = None
     net_arch: list[int] | None = None
     activation: Activation = "relu"
     layer_norm: bool = False
@@ -83,7 +86,13 @@ class Policy(nn.Module, ABC):
         self.layout = Layout(
             spec.observation_space, mask_groups, spec.frame_stack, spec.memory_size
         )
-        self.encoder = Encoder(self.layout, spec.normalize_observations, spec.encoder)
+        self.encoder = Encoder(
+            self.layout,
+            normalize=spec.normalize_observations,
+            normalize_pixels=spec.normalize_pixels,
+            custom=spec.encoder,
+            conv_arch=spec.conv_arch,
+        )
         self.head = action_head(spec.action_space, spec.log_std_init)
         self.reward_scale = RewardScale()
         self.noise_shape = self.head.noise_shape
@@ -132,7 +141,7 @@ class Policy(nn.Module, ABC):
     @property
     def hidden_sizes(self) -> list[int]:
         if self.spec.net_arch is None:
-            return [] if self.encoder.is_deep else [64, 64]
+            return [] if self.encoder.is_deep and self.spec.conv_arch is None else [64, 64]
         return self.spec.net_arch
 
     def _inputs(self, observation: Any, action_mask: Any = None) -> Tensors:

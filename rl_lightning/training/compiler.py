@@ -51,7 +51,7 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
                         continue
                 builds[name] = _Build(program, cached, cleanup)
             except Exception as error:  # Users' code can fail to trace in any way, yet run eagerly.
-                results[name] = _as_reason(error)
+                results[name] = Uncompilable.from_error(error)
         if builds:
             say("Compiling for this network and processor. Later runs reuse the build.")
         for name, build in builds.items():
@@ -144,10 +144,3 @@ def _cache_path(program: Program) -> Path:
     machine = (torch.__version__, sys.platform, sorted(torch.cpu.get_capabilities().items()))
     key = repr((inductor.fingerprint(program), machine))
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
-
-
-def _as_reason(error: Exception) -> Uncompilable:
-    if isinstance(error, Uncompilable):
-        return error
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return Uncompilable(f"it cannot be traced ({type(error).__name__}: {first_line})")

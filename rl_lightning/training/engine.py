@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_lightning.console import say
 from rl_lightning.experience.stream import ExperienceStream
-from rl_lightning.training import compiler
+from rl_lightning.training import compiler, cuda_graphs
 from rl_lightning.training.flat_update import FlatUpdate, check_optimizer
 from rl_lightning.training.inductor import Program, Uncompilable
 from rl_lightning.training.update import VETO, LightningUpdate, Update
@@ -19,6 +19,7 @@ _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_s
 
 # Rough costs in seconds. They are constants, not measurements, so that a seed gives one result.
 _BUILD = 8.0
+_CAPTURE = 0.1
 _SAVED_PER_UPDATE = 1e-3
 _SAVED_PER_ACTION = 4e-5
 
@@ -63,9 +64,11 @@ class Engine:
         module, actor, step = self._module, self._stream.actor, self._step
         if setting is False or (setting == "auto" and not self._repays(workload)):
             return
+        on_cuda = module.device.type == "cuda"
         try:
             self._check_device()
-            compiler.require_compiler()
+            if not on_cuda:
+                compiler.require_compiler()
         except Uncompilable as reason:
             say(f"Training eagerly, because {reason}.")
             return
@@ -81,7 +84,8 @@ class Engine:
             actor.policy, actor.choose_into, actor.allocate_buffers()
         )
 
-        for name, result in compiler.compile_programs(programs).items():
+        build = cuda_graphs.capture_programs if on_cuda else compiler.compile_programs
+        for name, result in build(programs).items():
             if isinstance(result, Uncompilable):
                 say(f"{name} eagerly, because {result}.")
             elif name == "Acting":
@@ -122,12 +126,14 @@ class Engine:
     def _repays(self, workload: Workload) -> bool:
         updates = workload.updates if self._obstacle is None else 0
         saved = updates * _SAVED_PER_UPDATE + workload.actor_calls * _SAVED_PER_ACTION
+        if self._module.device.type == "cuda":
+            return saved > _CAPTURE
         on_cpu = self._module.device.type == "cpu"
         return on_cpu and not self._stream.policy.encoder.is_deep and saved > _BUILD
 
     def _check_device(self) -> None:
-        if self._module.device.type != "cpu":
-            raise Uncompilable("only the CPU has a compiled path")
+        if self._module.device.type not in ("cpu", "cuda"):
+            raise Uncompilable("only the CPU and CUDA have a compiled path")
 
     def _check_plain_setup(self) -> None:
         trainer = self._module.trainer

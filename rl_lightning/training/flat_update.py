@@ -1,4 +1,4 @@
-"""The same gradient step for the usual case, plain Adam on a CPU, in far fewer calls or in one."""
+"""The same gradient step for the usual case, plain Adam on one device, in far fewer calls or in one."""
 
 import contextlib
 import itertools
@@ -44,7 +44,7 @@ class FlatUpdate:
         self._thawed = [weight.requires_grad for weight in self._group["params"]]
         self._weights: list[Tensor] = list(itertools.compress(self._group["params"], self._thawed))
         self._flat = _flatten(self._weights, optimizer)
-        self._rate = torch.zeros(())
+        self._rate = torch.zeros((), device=module.device)
         self._rate_value = 0.0
         self._numbers_read: dict[str, float] = {}
 
@@ -102,7 +102,8 @@ class FlatUpdate:
     def release(self) -> None:
         """Gives each weight its own memory again, aligned as in a policy that is loaded."""
         for weight in self._weights:
-            weight.data = weight.data.clone()
+            if weight.is_cpu:  # A CUDA graph would go on reading the old address.
+                weight.data = weight.data.clone()
 
     def change(self) -> str | None:
         """Something that this step took to be constant, and that no longer is."""
@@ -168,7 +169,7 @@ def _flatten(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Te
     """Moves weights, both moments and step counts into one tensor each, and leaves views behind."""
     states = [optimizer.state[weight] for weight in weights]
     for weight, state in zip(weights, states, strict=True):
-        state.setdefault("step", torch.zeros(()))
+        state["step"] = state.get("step", torch.zeros(())).to(weight.device)
         for moment in ("exp_avg", "exp_avg_sq"):
             state.setdefault(moment, torch.zeros_like(weight))
 

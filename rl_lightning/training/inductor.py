@@ -38,6 +38,13 @@ Runner = Callable[[list[Tensor]], list[Tensor]]
 class Uncompilable(Exception):
     """Its message completes "Not compiling, because ..."."""
 
+    @classmethod
+    def from_error(cls, error: Exception) -> "Uncompilable":
+        if isinstance(error, cls):
+            return error
+        first_line = str(error).strip().partition("\n")[0][:200]
+        return cls(f"it cannot be traced ({type(error).__name__}: {first_line})")
+
 
 class Program(NamedTuple):
     """A function of tensors, which may write to them, with example inputs."""

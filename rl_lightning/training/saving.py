@@ -37,10 +37,17 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         if "callbacks" in checkpoint:  # A NumPy scalar slips in easily, and would not load.
             states = checkpoint["callbacks"]
             checkpoint["callbacks"] = apply_to_collection(states, np.generic, np.generic.item)
+        checkpoint["state_dict"].update(_on_cpu(checkpoint["state_dict"]))  # Keeps its metadata.
+        for key in checkpoint.keys() & {"optimizer_states", "callbacks"}:
+            checkpoint[key] = _on_cpu(checkpoint[key])
         file.write_checkpoint(checkpoint, path, attachments)
 
     def load_checkpoint(self, path: file.PathLike, *_: Any, **__: Any) -> dict[str, Any]:
         return file.read_checkpoint(path)
+
+
+def _on_cpu(state: Any) -> Any:
+    return apply_to_collection(state, torch.Tensor, torch.Tensor.cpu)
 
 
 def install_checkpoint_io(trainer: Trainer) -> None:
