@@ -21,7 +21,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,atari,minigrid]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,all]"
 	touch $@
 
 # Writes what .venv now holds into constraints.txt.

@@ -1,6 +1,8 @@
 """Random streams. One seed gives each purpose on each rank a stream of its own."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
@@ -15,6 +17,7 @@ class Purpose(IntEnum):
     VALIDATION = 3
     TEST = 4
     GLOBAL = 5
+    PLAYBACK = 6
 
 
 def draw_seed() -> int:
@@ -32,6 +35,17 @@ def seed_host_globals(source: np.random.Generator) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def globals_restored() -> Iterator[None]:
+    """Whatever is drawn from the CPU's global generators meanwhile leaves no trace."""
+    cpu = torch.device("cpu")
+    state = global_state(cpu)
+    try:
+        yield
+    finally:
+        restore_global_state(state, cpu)
 
 
 def global_state(device: torch.device) -> dict[str, Any]:

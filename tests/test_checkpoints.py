@@ -163,6 +163,15 @@ def test_the_users_code_is_imported_only_with_consent(flag, local_module, capsys
             load_policy(BEST)
     else:
         load_policy(BEST)
+    needs_the_code = {
+        "export --ckpt_path": ["encoder"],
+        "record --ckpt_path": ["encoder", "env=", "wrappers"],
+        "plot --policy": ["encoder", "env=", "wrappers"],
+    }
+    for command, options in needs_the_code.items():
+        if any(option in flag for option in options):
+            with pytest.raises(SystemExit, match=f"(?s)mine.*{command} {BEST} --trust"):
+                cli(*command.split(), BEST)
     if "PPO" not in flag:
         with pytest.raises(CheckpointError, match="trust=True"):
             PPOModule.load_from_checkpoint(BEST)

@@ -29,8 +29,8 @@ from torch import nn
 from toy_envs import Counter, Recall
 
 from rl_lightning import load_policy
-from rl_lightning.cli.configs import shipped_configs
 from rl_lightning.errors import CheckpointError
+from rl_lightning.launch.configs import shipped_configs
 
 
 def printed_config(capsys, *flags):
@@ -67,7 +67,7 @@ def test_every_shipped_config_starts(name, capsys):
         "--model.max_eval_episode_steps=20",
         "--model.compile=false",
     ]
-    if "atari" in name:
+    if "atari" in name or "pong" in name:
         brief += [
             "--model.n_envs=1",
             "--model.buffer_size=1000" if "dqn" in name else "--model.n_steps=8",
@@ -171,10 +171,11 @@ def test_help_lists_the_chosen_algorithms_options(capsys):
     assert re.search(r"--model.activation relu\n +relu, tanh", printed)
 
 
-def test_the_top_level_help_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "rl_lightning", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "fit" in result.stdout
+@pytest.mark.parametrize("command", ["", "plot", "record", "export", "seeds", "tune", "configs"])
+def test_help_imports_no_torch(command):
+    words = [sys.executable, "-X", "importtime", "-m", "rl_lightning", *command.split(), "--help"]
+    result = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert f"usage: python -m rl_lightning {command}" in result.stdout
     assert "torch" not in result.stderr
 
 

@@ -240,3 +240,35 @@ class Picture(gymnasium.Env):
 
 
 gymnasium.register("Counter-v0", Counter)
+
+
+class Painted(Counter):
+    """Its picture is red on the left, and as bright as the count on the right. Its size is odd."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, length=4, render_mode=None):
+        super().__init__(length)
+        self.render_mode = render_mode
+
+    def render(self):
+        picture = np.full((21, 33, 3), 40 * self.count % 256, np.uint8)
+        picture[:, :16] = [255, 0, 0]
+        return picture
+
+
+class Target(gymnasium.Env):
+    """Whatever the policy does, it scores best where `knob` is 0.3."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, knob=1.0):
+        self.knob = knob
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), -abs(self.knob - 0.3), True, False, {}

@@ -172,7 +172,7 @@ class RLModule(LightningModule, ABC):
         checkpoint = read_checkpoint(checkpoint_path)
         saved = resume.arguments_not_given(checkpoint, options, checkpoint_path)
         if not trust:
-            refuse_untrusted(code_in_options(saved), checkpoint_path, "pass trust=True.")
+            refuse_untrusted(code_in_options(saved), checkpoint_path)
         module = cls(**saved, **options)
         resume.load_weights_and_counters(module, checkpoint, checkpoint_path)
         return module.to(map_location)

@@ -154,7 +154,7 @@ class Options(pydantic.BaseModel):
     normalize_observations: bool = True
     """Standardise observations by their running mean and deviation."""
     normalize_pixels: bool = False
-    """Standardise each pixel of a uint8 image too. What moves then stands out from what is still."""
+    """Standardise each pixel of a uint8 image too, so that what moves stands out."""
     normalize_rewards: bool = True
     """Learn from rewards divided by the running size of the returns."""
 
@@ -172,6 +172,8 @@ class Options(pydantic.BaseModel):
     """Where evaluation cuts an episode. `null` means the environment's time limit, or 10,000."""
     log_freq: Count | None = None
     """Steps between points on the curves. `null` is a hundredth of the run, up to 5,000."""
+    video_freq: Steps = 0
+    """Steps between clips of the policy in TensorBoard. 0 turns them off."""
     compile: Literal["auto"] | bool = "auto"
     """Compile acting and updating: true, false, or auto (where the planned work repays it)."""
 

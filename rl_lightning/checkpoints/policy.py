@@ -23,7 +23,12 @@ def load_policy(
         trust: Allows importing the user's own encoder class, if the checkpoint names one.
         encoder: That class itself, in place of importing it by its saved name.
     """
-    checkpoint = read_checkpoint(path)
+    return policy_in(read_checkpoint(path), path, trust, encoder)
+
+
+def policy_in(
+    checkpoint: dict[str, Any], path: PathLike, trust: bool, encoder: user_code.Part | None = None
+) -> Policy:
     saved = checkpoint[SECTION]["policy"]
     spec = dict(saved["spec"])
     if encoder is not None:
@@ -32,7 +37,7 @@ def load_policy(
         raise CheckpointError(f"The encoder of {path} has no name to import. Pass it as encoder=.")
     elif not trust:
         names = trust_rules.code_in_options({"encoder": spec["encoder"]})
-        trust_rules.refuse_untrusted(names, path, "pass trust=True.")
+        trust_rules.refuse_untrusted(names, path)
     policy = _KINDS[saved["kind"]](PolicySpec.from_data(spec))
     policy.load_state_dict(policy_weights(checkpoint))
     return policy.eval()

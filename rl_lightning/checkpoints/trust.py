@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_lightning.errors import CheckpointError
+from rl_lightning.errors import UntrustedError
 from rl_lightning.user_code import ENV_OPTIONS, PART_OPTIONS, SCHEDULE_OPTIONS
 
 ALGORITHMS = ("DQNModule", "PPOModule", "REINFORCEModule")
@@ -65,12 +65,9 @@ def code_in_trainer(settings: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def refuse_untrusted(names: list[str], path: object, cure: str) -> None:
+def refuse_untrusted(names: list[str], path: object) -> None:
     if names:
-        raise CheckpointError(
-            f"{path} names code outside rl_lightning, which loading it would run: "
-            f"{', '.join(dict.fromkeys(names))}. If you trust the file, {cure}"
-        )
+        raise UntrustedError(path, list(dict.fromkeys(names)))
 
 
 def _unsafe_parts(value: Any) -> list[str]:

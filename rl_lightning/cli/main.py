@@ -3,38 +3,56 @@
 import argparse
 import contextlib
 import gc
+import importlib
+import shlex
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 
 import rl_lightning
-from rl_lightning.cli.configs import shipped_configs
-from rl_lightning.errors import RLLightningError, did_you_mean
+from rl_lightning.errors import RLLightningError, UntrustedError, did_you_mean
 
 PROGRAM = "python -m rl_lightning"
 COMMANDS = {
     "fit": "Train an agent, or resume a run. With no arguments, PPO solves CartPole-v1.",
     "test": "Score a checkpoint on new episodes.",
+    "plot": "Draw the curves of runs, or a heat map of a policy.",
+    "record": "Record a policy as a GIF or MP4, or watch it live.",
+    "export": "Write a policy as ONNX or for torch.export, to run without this package.",
+    "seeds": "Train a config over many seeds, and report the interquartile mean.",
+    "tune": "Search for better options with Optuna, and write a config that fit takes.",
     "configs": "List the shipped configs.",
+}
+_RUNNERS = {
+    "fit": "trainer_commands",
+    "test": "trainer_commands",
+    "seeds": "study_commands",
+    "tune": "study_commands",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command, *flags = words
     if command not in COMMANDS:
         parser = _top_parser()
         if not command.startswith("-"):
             parser.error(f"There is no command '{command}'.{did_you_mean(command, COMMANDS)}")
         parser.parse_args([command])
-    elif command == "configs":
-        for name, path in shipped_configs().items():
-            print(f"{name:32}{path.read_text().splitlines()[0].removeprefix('# ')}")
-    else:
-        with _without_collecting() if arguments is None else contextlib.nullcontext():
-            from rl_lightning.cli.trainer_commands import run
-        try:
-            run(command, flags)
-        except RLLightningError as error:
-            sys.exit(f"Error: {error}")
+        return
+    with _without_collecting() if arguments is None else contextlib.nullcontext():
+        runner = importlib.import_module(
+            f"rl_lightning.cli.{_RUNNERS.get(command, 'report_commands')}"
+        )
+    try:
+        runner.run(command, flags)
+    except UntrustedError as error:
+        cure = f"run:\n  {PROGRAM} {shlex.join(words)} --trust"
+        sys.exit(f"Error: {UntrustedError(error.args[0], error.args[1], cure)}")
+    except RLLightningError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 @contextlib.contextmanager

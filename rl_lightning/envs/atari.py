@@ -31,6 +31,7 @@ _OURS_TO_SET = {
     "autoreset_mode": "NextStep",
     "batch_size": 0,
 }
+_WHOLE_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160}
 
 
 def find_spec(env: Any) -> EnvSpec | None:
@@ -61,25 +62,39 @@ def game_settings(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class AtariGame(gymnasium.Env[np.ndarray, Any]):
-    """One game as a plain environment, for wrappers and workers."""
+    """One game as a plain environment, for wrappers, workers and recordings."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._games = _games_class()(num_envs=1, **{**settings, "num_threads": 1})
+    def __init__(self, settings: Mapping[str, Any], render_mode: str | None = None) -> None:
+        settings = {**settings, "num_envs": 1, "num_threads": 1}
+        self._games = _games_class()(**settings)
         shape = self._games.single_observation_space.shape[1:]
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = self._games.single_action_space
         steps = settings["max_num_frames_per_episode"] // settings["frameskip"]
         self.spec = EnvSpec(settings["game"], max_episode_steps=steps)
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 / settings["frameskip"]}
+        self.render_mode = render_mode
+        # ale-py keeps the whole screen to itself, so a twin plays the same game unshrunk.
+        self._twin = _games_class()(**settings | _WHOLE_SCREEN) if render_mode else None
+        self._screen: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
+        if self._twin is not None:
+            seed = int(self.np_random.integers(2**31)) if seed is None else seed
+            self._screen = self._twin.reset(seed=seed)[0][0, 0]
         frames, infos = self._games.reset(seed=seed)
         return frames[0, 0], {name: values[0] for name, values in infos.items()}
 
     def step(self, action: Any) -> Any:
+        if self._twin is not None:
+            self._screen = self._twin.step(np.array([action]))[0][0, 0]
         frames, rewards, terminated, truncated, infos = self._games.step(np.array([action]))
         info = {name: values[0] for name, values in infos.items()}
         return frames[0, 0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        return self._screen
 
 
 class AtariEnvs(EnvBatch):

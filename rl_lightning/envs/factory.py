@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib.util
+import importlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.envs.batch import OLD_API, check_reset_signature
-from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra
+from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra, require_extra
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 """Our extra for each of Gymnasium's families that needs one."""
@@ -28,7 +28,9 @@ def env_factory(
 ) -> Callable[[], Any]:
     """A function that returns a new, wrapped environment, and can be sent to a worker."""
     if spec := atari.find_spec(env):
-        env, kwargs = functools.partial(atari.AtariGame, atari.game_settings(spec, kwargs)), {}
+        settings = {key: value for key, value in kwargs.items() if key != "render_mode"}
+        env = functools.partial(atari.AtariGame, atari.game_settings(spec, settings))
+        kwargs = {"render_mode": kwargs.get("render_mode")}
     elif isinstance(env, str):
         env = _look_up(env)
     elif isinstance(env, Mapping):  # How a checkpoint keeps a `functools.partial`.
@@ -84,8 +86,7 @@ def _look_up(name: str) -> EnvSpec | Callable[..., Any]:
         known = [attribute for attribute in dir(module) if not attribute.startswith("_")]
     for prefix, package in _REGISTRARS.items():
         if env_id.startswith(prefix):
-            if importlib.util.find_spec(package) is None:
-                raise missing_extra(env_id, package)
+            require_extra(package, env_id, package)
             importlib.import_module(package)
     if env_id in gymnasium.registry:
         return gymnasium.registry[env_id]

@@ -1,5 +1,7 @@
 """Observations of any space as a flat dictionary of arrays, the form that other code sees."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +38,18 @@ class Leaf(NamedTuple):
     space: Space[Any]
     shape: tuple[int, ...]
     dtype: type[np.generic]
+
+    @property
+    def is_image(self) -> bool:
+        """Any `Box` of three axes; of bytes, also a grey picture or a stack of colour ones."""
+        if not isinstance(self.space, spaces.Box):
+            return False
+        if self.dtype is np.uint8 and len(self.shape) == 2:
+            return min(self.shape) >= 8
+        return len(self.shape) == 3 or (self.dtype is np.uint8 and len(self.shape) == 4)
+
+    def pick(self, observation: Any) -> Any:
+        return functools.reduce(operator.getitem, self.path, observation)
 
 
 class Layout:
@@ -86,6 +100,25 @@ class Layout:
         if memory is not None:
             inputs[MEMORY] = memory
         return inputs
+
+    def newest(self, inputs: Arrays) -> Arrays:
+        """The last frame of each leaf."""
+        stacked = self.frames > 1
+        return {name: inputs[name][:, -1] if stacked else inputs[name] for name, *_ in self.leaves}
+
+    def nest(self, values: Sequence[Any], as_dict: type = dict, as_tuple: type = tuple) -> Any:
+        """One value for each leaf, arranged like the observation space."""
+        by_path = {leaf.path: value for leaf, value in zip(self.leaves, values, strict=True)}
+
+        def arrange(space: Space[Any], path: tuple[str | int, ...]) -> Any:
+            if isinstance(space, spaces.Dict):
+                keys = sorted(space.spaces, key=str)
+                return as_dict({key: arrange(space[key], (*path, key)) for key in keys})
+            if isinstance(space, spaces.Tuple):
+                return as_tuple([arrange(part, (*path, index)) for index, part in enumerate(space)])
+            return by_path[path]
+
+        return arrange(self.space, ())
 
     def blank_inputs(self, rows: int) -> Arrays:
         """Inputs of the right shapes and types, with every action allowed."""
@@ -191,8 +224,7 @@ def _exact_array(values: Any, dtype: type[np.generic]) -> np.ndarray:
 
 def _fault(leaf: Leaf, value: Any) -> str:
     try:
-        for key in leaf.path:
-            value = value[key]
+        value = leaf.pick(value)
     except (LookupError, TypeError):
         return f"an observation with no '{leaf.name}', which its observation_space declares."
     try:

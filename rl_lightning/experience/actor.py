@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.envs.layout import Arrays
+from rl_lightning.experience.collector import Act
 from rl_lightning.policies.policy import Choice, Policy
 
 
@@ -57,6 +58,7 @@ class Actor:
         noise, *outputs = buffers[len(self._inputs) :]
         choice = self._choose(dict(zip(self._inputs, buffers, strict=False)), noise)
         for output, value in zip(outputs, choice, strict=False):
+            assert value is not None
             output.copy_(value, non_blocking=self._on_cuda)
         return [noise]  # A program must return something.
 
@@ -74,3 +76,11 @@ class Actor:
     def _buffer(self, array: np.ndarray) -> Tensor:
         """Pinned memory lets a CUDA graph hold the copies to the device and back."""
         return torch.tensor(array).pin_memory() if self._on_cuda else torch.tensor(array)
+
+
+def evaluating(policy: Policy, rows: int, source: np.random.Generator | None) -> Act:
+    """Acts greedily, or samples from the policy if there is a `source` of noise."""
+    actor = Actor(policy, rows)
+    if source is None:
+        return lambda inputs: actor(inputs, 0.0)
+    return lambda inputs: actor(inputs, policy.draw_noise(source, (rows,)))

@@ -12,6 +12,9 @@ from rl_lightning.envs.layout import MASK, Arrays, BadOutput, Layout, rows_witho
 from rl_lightning.errors import EnvError
 from rl_lightning.experience.episode_log import EpisodeLog
 
+ENDLESS_STEPS = 10_000
+"""Where evaluation cuts an episode, if the environment has no time limit."""
+
 Act = Callable[[Arrays], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
 """From a policy's inputs to the three arrays of its `Choice`."""
 
@@ -63,13 +66,7 @@ class Collector:
         self._envs = envs
         if self._inputs is None:
             return []
-        latest = {
-            leaf.name: self._inputs[leaf.name][:, -1]
-            if self.layout.frames > 1
-            else self._inputs[leaf.name]
-            for leaf in self.layout.leaves
-        }
-        lost = self._log.replay(envs, latest)
+        lost = self._log.replay(envs, self.layout.newest(self._inputs))
         if lost:
             self._inputs = self._restart(self._inputs, lost)
         return lost

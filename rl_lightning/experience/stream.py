@@ -116,7 +116,8 @@ class ExperienceStream:
         steps = list(map(_clipped, pending) if self._signal.clip_rewards else pending)
         transitions = _join(steps, self._signal.terminal_on_life_loss)
 
-        moments = {name: Moments.of(self._frames(transitions, name)) for name in normalizers}
+        frames = self.policy.layout.newest(transitions.observations)
+        moments = {name: Moments.of(frames[name]) for name in normalizers}
         own = _Tally(
             len(transitions.rewards), self.collector.finished, moments, self._summary(steps)
         )
@@ -140,10 +141,6 @@ class ExperienceStream:
             self.policy.encoder.normalizers[name].observe(moments)
         if tally.returns is not None:
             self.policy.reward_scale.observe(tally.returns)
-
-    def _frames(self, transitions: Transitions[np.ndarray], name: str) -> np.ndarray:
-        observations = transitions.observations[name]
-        return observations[:, -1] if self.policy.layout.frames > 1 else observations
 
     def _summary(self, steps: Sequence[Step]) -> ReturnSummary | None:
         gamma = self._signal.scale_rewards_at

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_lightning import user_code
@@ -113,8 +112,8 @@ class Encoder(nn.Module):
         }
         self.custom: nn.Module | None = None
         self.networks = nn.ModuleList()
-        self.has_images = any(isinstance(part, Image) for part in prepared)
-        if conv_arch is not None and (custom is not None or not self.has_images):
+        has_images = any(isinstance(part, Image) for part in prepared)
+        if conv_arch is not None and (custom is not None or not has_images):
             raise OptionError("conv_arch applies only to images, and not with your own encoder.")
         if custom is None:
             for part in prepared:
@@ -125,7 +124,7 @@ class Encoder(nn.Module):
                     self.networks.append(nn.Flatten())
         else:
             boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in prepared]
-            build, space = user_code.resolve(custom), self._nest(boxes, spaces.Dict, spaces.Tuple)
+            build, space = user_code.resolve(custom), layout.nest(boxes, spaces.Dict, spaces.Tuple)
             user_code.check_call(build, "The space and init_args", space)
             self.custom = build(space)
             if not isinstance(self.custom, nn.Module):
@@ -140,28 +139,12 @@ class Encoder(nn.Module):
         leaves = zip(self._layout.leaves, self.preparations)  # noqa: B905
         prepared = [prepare(inputs[leaf.name]) for leaf, prepare in leaves]
         if self.custom is not None:
-            return self.custom(self._nest(prepared, dict, tuple))
+            return self.custom(self._layout.nest(prepared))
         features = [
             values if values.ndim == 2 else network(values)
             for network, values in zip(self.networks, prepared)  # noqa: B905
         ]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
-
-    def _nest(self, values: list[Any], as_dict: type, as_tuple: type) -> Any:
-        """One value for each leaf, arranged like the observation space."""
-        by_path = {
-            leaf.path: value for leaf, value in zip(self._layout.leaves, values, strict=True)
-        }
-
-        def arrange(space: Space[Any], path: tuple[str | int, ...]) -> Any:
-            if isinstance(space, spaces.Dict):
-                keys = sorted(space.spaces, key=str)
-                return as_dict({key: arrange(space[key], (*path, key)) for key in keys})
-            if isinstance(space, spaces.Tuple):
-                return as_tuple([arrange(part, (*path, index)) for index, part in enumerate(space)])
-            return by_path[path]
-
-        return arrange(self._layout.space, ())
 
     @torch.no_grad()
     def _measure(self) -> int:
@@ -177,18 +160,9 @@ class Encoder(nn.Module):
 def _preparation(leaf: Leaf, frames: int, normalize: bool, normalize_pixels: bool) -> Preparation:
     if leaf.dtype is np.int64:
         return Categories(leaf, frames)
-    if _is_image(leaf):
+    if leaf.is_image:
         return Image(leaf, frames, normalize_pixels if leaf.dtype is np.uint8 else normalize)
     return Numbers(leaf, frames, normalize)
-
-
-def _is_image(leaf: Leaf) -> bool:
-    """Any `Box` of three axes; of bytes, also a grey picture or a stack of colour ones."""
-    if not isinstance(leaf.space, spaces.Box):
-        return False
-    if leaf.dtype is np.uint8 and len(leaf.shape) == 2:
-        return min(leaf.shape) >= 8
-    return len(leaf.shape) == 3 or (leaf.dtype is np.uint8 and len(leaf.shape) == 4)
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -61,14 +61,15 @@ class QPolicy(Policy):
 
     @torch.no_grad()
     def q_values(self, observation: Any) -> np.ndarray:
-        return self._q_values(self._inputs(observation))[0].cpu().numpy()
+        return self.q_values_of(self._inputs(observation))[0].cpu().numpy()
 
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:
         inputs = self._inputs(observation, action_mask)
-        return float(forbid(self._q_values(inputs), inputs.get(MASK)).max())
+        return float(forbid(self.q_values_of(inputs), inputs.get(MASK)).max())
 
-    def _q_values(self, inputs: Tensors) -> Tensor:
+    def q_values_of(self, inputs: Tensors) -> Tensor:
+        """`[rows, actions]`, in the environment's own rewards."""
         return mean_of_quantiles(self.quantiles(inputs)) * self.reward_scale.unit
 
 

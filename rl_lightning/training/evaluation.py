@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import IterableDataset
 
 from rl_lightning import seeding
 from rl_lightning.console import say
 from rl_lightning.envs.batch import EnvBatch
-from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.actor import evaluating
 from rl_lightning.experience.collector import Collector, Episode
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
@@ -42,7 +41,7 @@ class Evaluator:
     def play(self, source: np.random.Generator) -> list[Episode]:
         """The episodes of all ranks."""
         # Environments may draw on the global generators, which training also depends on.
-        with isolate_rng(include_cuda=False):
+        with seeding.globals_restored():
             own = self._play_share(source) if self._share else []
         episodes = [episode for share in self._ranks.gather(own) for episode in share]
         if not self._has_reported_cut and any(episode.cut for episode in episodes):
@@ -61,20 +60,13 @@ class Evaluator:
     def _play_share(self, source: np.random.Generator) -> list[Episode]:
         seeding.seed_host_globals(source)
         if self._envs is None:
-            with isolate_rng(include_cuda=False):
+            with seeding.globals_restored():
                 self._envs = self._open_envs(self._n_envs)
         policy, rows = self._policy, self._envs.size
-        actor = Actor(policy, rows)
         collector = Collector(policy.layout, rows, source, "evaluation")
         collector.attach(self._envs)
-        steps = collector.play_episodes(
-            self._share,
-            lambda inputs: actor(
-                inputs, 0.0 if self._greedy else policy.draw_noise(source, (rows,))
-            ),
-            self._step_limit,
-        )
-        for _ in steps:
+        act = evaluating(policy, rows, None if self._greedy else source)
+        for _ in collector.play_episodes(self._share, act, self._step_limit):
             pass
         return collector.finished
 

@@ -16,6 +16,7 @@ from rl_lightning.errors import EnvError
 from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.stream import ExperienceStream, LearningSignal
 from rl_lightning.training import lightning_internals, resume, summary, trainer_setup
+from rl_lightning.training.clips import ClipWriter
 from rl_lightning.training.curves import CurveWriter
 from rl_lightning.training.learner import Learner
 from rl_lightning.training.pacing import Pacing, default_eval_freq, default_log_freq
@@ -52,6 +53,7 @@ class Fit(Session):
         self._has_started = False
         self._block_end = BlockEnd()
         self._folder: RunFolder | None = None
+        self._clips: ClipWriter | None = None
         self._changes: dict[str, Any] = {}
         self._resumed_at: int | None = None
         self._generators: dict[str, Any] | None = None
@@ -70,6 +72,9 @@ class Fit(Session):
             resume.check_same_network(module, donor, module.options.init_from)
             module.policy.load_state_dict(policy_weights(donor))
         own_callbacks = module.prepare_fit()
+        if module.options.video_freq and trainer.is_global_zero and not trainer.fast_dev_run:
+            self._clips = ClipWriter(module)
+            self.cleanup.callback(self._clips.close)
 
         self.cleanup.enter_context(
             lightning_internals.paced_by_steps(trainer, self.pacing.evaluation_due)
@@ -185,7 +190,15 @@ class Fit(Session):
         trainer.should_stop |= self.pacing.finished
         lightning_internals.set_step_counters(trainer, progress)
         self.state.settled_at = stream.collector.total_steps
+        self._write_clip_if_due()
         self._block_began = progress.timesteps
+
+    def _write_clip_if_due(self) -> None:
+        interval = self.module.options.video_freq
+        if self._clips and self.progress.multiples_since(self._block_began, interval):
+            began = time.perf_counter()
+            self._clips.write()
+            self.curves.discount(time.perf_counter() - began)
 
     def report_validation(self, episodes: list[Episode]) -> None:
         super().report_validation(episodes)

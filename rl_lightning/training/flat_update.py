@@ -1,4 +1,4 @@
-"""The same gradient step for the usual case, plain Adam on one device, in far fewer calls or in one."""
+"""The same gradient step for plain Adam on one device, in far fewer calls or in one."""
 
 import contextlib
 import itertools

@@ -5,8 +5,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 
+from rl_lightning import seeding
 from rl_lightning.errors import DivergenceError, OptionError
 from rl_lightning.training.curves import CurveWriter
 from rl_lightning.training.engine import Engine
@@ -21,6 +21,7 @@ class Learner:
         if module.trainer.lr_scheduler_configs:
             raise OptionError("Nothing would step that scheduler. Give learning_rate a schedule.")
         self.engine = Engine(module, module.stream)
+        self.compile_seconds = 0.0
         self._module = module
         self._progress = module.progress
         self._curves = curves
@@ -66,6 +67,7 @@ class Learner:
         """Waits until the first update, so that a faulty environment fails without a build."""
         self._has_compiled = True
         began = time.perf_counter()
-        with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
+        with seeding.globals_restored(), torch.autocast("cpu", enabled=False):
             self.engine.compile(self._module.options.compile, self._module.workload())
-        self._curves.discount(time.perf_counter() - began)
+        self.compile_seconds = time.perf_counter() - began
+        self._curves.discount(self.compile_seconds)

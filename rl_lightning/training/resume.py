@@ -53,7 +53,7 @@ def add_run(module: "RLModule", checkpoint: Checkpoint) -> None:
         "format_version": file.FORMAT_VERSION,
         "class_path": class_path(module),
         "own_arguments": module.own_arguments,
-        "algorithm": _algorithm(module),
+        "algorithm": algorithm_of(module),
         "run_id": state.run_id,
         "settings": state.settings,
         "policy": describe_policy(module.policy),
@@ -155,13 +155,13 @@ def check_same_network(module: "RLModule", checkpoint: Checkpoint, path: PathLik
         )
 
 
-def _algorithm(module: "RLModule") -> str:
+def algorithm_of(module: "RLModule") -> str:
     return next(kind.__name__ for kind in type(module).__mro__[::-1] if kind.__name__ in ALGORITHMS)
 
 
 def _check_algorithm(module: "RLModule", checkpoint: Checkpoint, path: PathLike) -> None:
-    if (saved := checkpoint[SECTION]["algorithm"]) != _algorithm(module):
-        raise CheckpointError(f"{path} comes from a {saved}, not a {_algorithm(module)}.")
+    if (saved := checkpoint[SECTION]["algorithm"]) != algorithm_of(module):
+        raise CheckpointError(f"{path} comes from a {saved}, not a {algorithm_of(module)}.")
 
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Changes:

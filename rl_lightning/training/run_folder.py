@@ -5,7 +5,6 @@ import csv
 import itertools
 import re
 import shutil
-import struct
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,11 +14,11 @@ import filelock
 import yaml
 from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger
-from tensorboard.compat.proto.event_pb2 import Event
 
 from rl_lightning.checkpoints.file import atomic_write
 from rl_lightning.console import say
 from rl_lightning.errors import CheckpointError, OptionError
+from rl_lightning.reports.events import EVENT_FILES, drop_events_after
 from rl_lightning.training import lightning_internals
 from rl_lightning.training.lightning_internals import FolderLogger
 
@@ -68,7 +67,7 @@ class RunFolder:
                     with contextlib.suppress(filelock.Timeout):
                         return cls(wanted, is_new=not wanted.exists())
                 say(f"{wanted} is in use, so this run gets a new folder.")
-            return cls(_make_next_version(Path(root).expanduser()), is_new=True)
+            return cls(make_numbered_folder(Path(root).expanduser(), "version"), is_new=True)
         except OSError as error:
             raise OptionError(
                 f"Cannot make a run folder in {root}: {error.strerror}. Set default_root_dir."
@@ -84,8 +83,8 @@ class RunFolder:
                 if isinstance(logger, CSVLogger):
                     _carry_over_rows(logger, resumed_at)
         if resumed_at is not None:
-            for events in self.path.glob("events.out.tfevents.*"):
-                _drop_events_after(events, resumed_at)
+            for events in self.path.glob(EVENT_FILES):
+                drop_events_after(events, resumed_at)
 
     def label(self, run_id: str, config: Mapping[str, Any]) -> None:
         with atomic_write(self.path / _RUN_ID) as file:
@@ -120,27 +119,14 @@ def _folder_loggers(trainer: Trainer) -> list[FolderLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
 
 
-def _make_next_version(root: Path) -> Path:
+def make_numbered_folder(root: Path, name: str) -> Path:
     root.mkdir(parents=True, exist_ok=True)
-    taken = [re.fullmatch(r"version_(\d+)", entry.name) for entry in root.iterdir()]
+    taken = [re.fullmatch(rf"{name}_(\d+)", entry.name) for entry in root.iterdir()]
     for number in itertools.count(max((int(match[1]) for match in taken if match), default=-1) + 1):
         with contextlib.suppress(FileExistsError):  # Another run got there first.
-            (root / f"version_{number}").mkdir()
+            (root / f"{name}_{number}").mkdir()
             break
-    return root.absolute() / f"version_{number}"
-
-
-def _drop_events_after(path: Path, step: int) -> None:
-    """Each record is an 8-byte length, a 4-byte checksum, the event, and another checksum."""
-    with path.open("r+b") as file:
-        kept = 0
-        while len(header := file.read(12)) == 12:
-            (length,) = struct.unpack_from("<Q", header)
-            record = file.read(length + 4) if length else b""
-            if len(record) < length + 4 or Event.FromString(record[:-4]).step > step:
-                break
-            kept = file.tell()
-        file.truncate(kept)
+    return root.absolute() / f"{name}_{number}"
 
 
 def _carry_over_rows(logger: CSVLogger, step: int | None) -> None:

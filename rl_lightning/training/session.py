@@ -15,7 +15,7 @@ from rl_lightning import seeding
 from rl_lightning.checkpoints.file import read_checkpoint
 from rl_lightning.console import say
 from rl_lightning.errors import OptionError
-from rl_lightning.experience.collector import Episode
+from rl_lightning.experience.collector import ENDLESS_STEPS, Episode
 from rl_lightning.ranks import Ranks
 from rl_lightning.training import lightning_internals, resume, trainer_setup
 from rl_lightning.training.curves import episode_figures
@@ -27,7 +27,6 @@ from rl_lightning.training.saving import install_checkpoint_io
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
 
-DEFAULT_EVAL_STEP_LIMIT = 10_000
 NO_SPARE_ENVS = "the vector environment cannot be copied, and no eval_env was given"
 
 
@@ -114,7 +113,7 @@ class Session(Callback):
         options, source = self.module.options, self.module.eval_source
         if not source.has_spares:
             raise OptionError(f"There is nothing to evaluate on: {NO_SPARE_ENVS}.")
-        step_limit = math.inf if source.time_limit else DEFAULT_EVAL_STEP_LIMIT
+        step_limit = math.inf if source.time_limit else ENDLESS_STEPS
         return Evaluator(
             self.module.policy,
             lambda size: source.open(size, options.n_workers, spare=True),

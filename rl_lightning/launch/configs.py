@@ -64,17 +64,21 @@ def read_config(name: str) -> dict[str, Any]:
             hint = did_you_mean(key, shipped) or " The `configs` command lists the shipped ones."
             raise OptionError(f"'{name}' is neither a file nor a shipped config.{hint}")
         path = shipped[key]
+    return read_mapping(path, "keys such as `model` and `trainer`")
+
+
+def read_mapping(path: Path, keys: str) -> dict[str, Any]:
     try:
         with path.open("rb") as file:  # PyYAML itself reads a BOM, UTF-16 and CRLF.
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise OptionError(f"Cannot read {name}: {error.strerror}.") from None
+        raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
-        raise OptionError(f"{name} is over {MAX_BYTES:,} bytes, too large for a config.")
-    config = parse_yaml(text, name)
-    if not isinstance(config, dict):
-        raise OptionError(f"{name} must be a mapping, with keys such as `model` and `trainer`.")
-    return config
+        raise OptionError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
+    mapping = parse_yaml(text, str(path))
+    if not isinstance(mapping, dict):
+        raise OptionError(f"{path} must be a mapping, with {keys}.")
+    return mapping
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

@@ -6,15 +6,15 @@ from typing import Any
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
 from rl_lightning.checkpoints.file import SECTION, read_checkpoint
-from rl_lightning.cli.settings import Settings
 from rl_lightning.errors import CheckpointError
+from rl_lightning.launch.settings import Settings
 from rl_lightning.training.resume import arguments_not_given
 
 _LIMITS = ("max_time", "max_steps", "max_epochs")
 """Trainer settings that a resumed run does not inherit: they are why it stopped."""
 
 
-def inherit(settings: Settings, path: str, *, resuming: bool, command_line: str) -> None:
+def inherit(settings: Settings, path: str, *, resuming: bool) -> None:
     """Fills in what `settings` leaves open, unless that would import code without consent."""
     checkpoint = read_checkpoint(path)
     section = checkpoint[SECTION]
@@ -29,7 +29,7 @@ def inherit(settings: Settings, path: str, *, resuming: bool, command_line: str)
     if settings.class_path is None:
         model["class_path"] = section["class_path"]
     trainer = _trainer_settings(settings, section["settings"], path) if resuming else {}
-    _check_code({"model": model, "trainer": trainer}, settings.trusted, path, command_line)
+    _check_code({"model": model, "trainer": trainer}, settings.trusted, path)
 
     seed = section["settings"].get("seed_everything")
     if settings.seed is None:
@@ -44,7 +44,7 @@ def inherit(settings: Settings, path: str, *, resuming: bool, command_line: str)
     settings.trainer = trainer | settings.trainer
 
 
-def _check_code(inherited: dict[str, Any], trusted: bool, path: str, command_line: str) -> None:
+def _check_code(inherited: dict[str, Any], trusted: bool, path: str) -> None:
     names = trust.code_in_config(inherited)
     if user_code.is_unsaved(inherited):
         raise CheckpointError(
@@ -52,7 +52,7 @@ def _check_code(inherited: dict[str, Any], trusted: bool, path: str, command_lin
             "Use it from that script, or name the code with flags such as --model.env module:name."
         )
     if not trusted:
-        trust.refuse_untrusted(names, path, f"run:\n  {command_line} --trust")
+        trust.refuse_untrusted(names, path)
 
 
 def _trainer_settings(settings: Settings, saved: dict[str, Any], path: str) -> dict[str, Any]:

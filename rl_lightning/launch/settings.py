@@ -1,12 +1,15 @@
 """A command's settings from its config files and flags. Flags win, wherever they stand."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.cli.configs import parse_yaml, read_config
 from rl_lightning.errors import OptionError, did_you_mean
+from rl_lightning.launch.configs import parse_yaml, read_config
+from rl_lightning.user_code import describe_option
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -34,6 +37,27 @@ class Settings:
     trusted: bool = False
     other_flags: list[str] = dataclasses.field(default_factory=list)
     """For LightningCLI: the Trainer's flags, and such as `--print_config`."""
+
+    @classmethod
+    def of(cls, config: "Config", options: Mapping[str, Any] | None = None) -> "Settings":
+        """`options` replace the module's. A name may reach inside one, as `env_kwargs.size`."""
+        if isinstance(config, Settings):
+            settings = copy.deepcopy(config)
+        elif isinstance(config, Mapping):
+            settings = cls()
+            settings.apply_config(copy.deepcopy(dict(config)), "The config")
+        else:
+            settings = cls()
+            settings.apply_config(read_config(os.fspath(config)), os.fspath(config))
+        for name, value in (options or {}).items():
+            settings.apply(f"model.{name}", copy.deepcopy(value))
+        return settings
+
+    def to_config(self) -> dict[str, Any]:
+        """Only what somebody chose, without the seed, as plain data."""
+        options = {name: describe_option(name, value) for name, value in self.options.items()}
+        config = {"model": {"class_path": self.class_path or "PPOModule", "init_args": options}}
+        return config | ({"trainer": self.trainer} if self.trainer else {})
 
     def apply_config(self, config: dict[str, Any], source: str) -> None:
         for key, value in config.items():
@@ -74,12 +98,17 @@ class Settings:
         place[path[-1]] = value
 
 
-def gather_settings(command: str, arguments: Sequence[str]) -> Settings:
+Config = str | os.PathLike[str] | Mapping[str, Any] | Settings
+"""The name of a shipped config, a YAML file, or what such a file holds."""
+
+
+def gather_settings(arguments: Sequence[str], *, has_default: bool) -> Settings:
+    """With `has_default`, flags that name no task amend the default config."""
     settings = Settings()
     flags = list(_take_own_flags(arguments, settings))
     names = [value for key, value in flags if key == "config"]
     names_a_task = any(key.replace(".init_args", "") in _TASK_FLAGS for key, _ in flags)
-    if command == "fit" and not names_a_task:
+    if has_default and not names_a_task:
         names = [DEFAULT_CONFIG]
     for name in names:
         settings.apply_config(read_config(name), name)

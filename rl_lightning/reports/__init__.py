@@ -1,0 +1,1 @@
+"""What a run is turned into: plots, recordings and exported policies. No Lightning."""

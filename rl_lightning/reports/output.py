@@ -1,0 +1,41 @@
+"""The files that reports go to."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.errors import OptionError
+
+PathLike = str | os.PathLike[str]
+
+
+def listed(value: Any) -> list[Any]:
+    """One name or path, or several."""
+    return [value] if isinstance(value, str | os.PathLike) else list(value)
+
+
+def checked_path(output: PathLike, suffixes: Sequence[str]) -> Path:
+    """Refuses a format or a place that would fail only after the work is done."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise OptionError(f"The output must end in {' or '.join(suffixes)}, and {output} does not.")
+    if path.is_dir():
+        raise OptionError(f"The output {output} is a folder. Name a file.")
+    return path
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A place to write, in a folder of its own. It replaces `path` only if all goes well."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staging = tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent.absolute())
+    except OSError as error:
+        raise OptionError(f"Cannot write {path}: {error.strerror}.") from None
+    with staging as folder:
+        draft = Path(folder, f"draft{path.suffix.lower()}")
+        yield draft
+        draft.replace(path)
