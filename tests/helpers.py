@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
 from rl_lightning.algorithms.dqn import DQNBatch
 from rl_lightning.cli.main import main
-from rl_lightning.experience.stream import blank_transitions
+from rl_lightning.experience.transitions import blank_transitions
 
 RUN = Path("lightning_logs/version_0")
 LAST = RUN / "checkpoints/last.ckpt"
@@ -142,7 +142,7 @@ def dqn_batch(module, rewards, discount=1.0, **extras):
         blank.observations,
         torch.zeros_like(blank.actions),
         torch.tensor(rewards),
-        blank.next_observations,
+        blank.last_observations,
         torch.full((len(rewards),), discount),
         extras,
     )

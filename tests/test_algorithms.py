@@ -15,7 +15,7 @@ from torch import nn
 from toy_envs import Counter, Masked, OneStep, Recall
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
-from rl_lightning.experience.stream import blank_transitions
+from rl_lightning.experience.transitions import blank_transitions
 from rl_lightning.training.target_sync import TargetNetworkSync
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule
 
@@ -22,7 +23,7 @@ from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
 from rl_lightning.ranks import Ranks
 from rl_lightning.seeding import Purpose
 from rl_lightning.training import lightning_internals, resume, subclassing
-from rl_lightning.training.engine import Workload
+from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.evaluation import EvaluationDataset
 from rl_lightning.training.fit import Fit
 from rl_lightning.training.schedules import Coefficients, as_function
@@ -98,6 +99,10 @@ class RLModule(LightningModule, ABC):
     def prepare_fit(self) -> list[Callback]:
         """Allocates buffers, or refuses them, before the run has a folder. Returns callbacks."""
         return []
+
+    def exploration_noise(self, source: np.random.Generator, timesteps: np.ndarray) -> np.ndarray:
+        """Noise `[steps, environments, ...]` for acting when the run is at each of `timesteps`."""
+        return self.policy.draw_noise(source, (len(timesteps), self.n_envs))
 
     def scheduled_values(self) -> dict[str, float]:
         """The present value of each setting that changes, for the curves."""

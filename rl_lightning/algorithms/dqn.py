@@ -27,14 +27,14 @@ from rl_lightning.algorithms.options import (
 from rl_lightning.console import say
 from rl_lightning.envs.layout import MASK
 from rl_lightning.errors import OptionError
+from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.datasets import ReplayDataset, Round
-from rl_lightning.experience.replay import ReplayBuffer
-from rl_lightning.experience.transitions import map_columns
+from rl_lightning.experience.replay import ReplayBuffer, SampleRoom
 from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_actions
-from rl_lightning.training.engine import Workload
+from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.schedules import Schedule
 from rl_lightning.training.target_sync import TargetNetworkSync
 
@@ -183,19 +183,22 @@ class DQNModule(RLModule):
         return ReplayDataset(
             self.stream,
             self.replay,
-            self._exploration_noise,
             train_freq=self.options.train_freq,
             batch_size=self.options.batch_size,
         )
 
     def learn(self, rounds: Iterator[Round]) -> None:
+        room, priorities = (
+            SampleRoom(self.policy.layout, self.options.batch_size),
+            self.replay.priorities,
+        )
         for batches in rounds:
             self.target_sync.on_steps_collected(self.progress)
             if self._is_warm():
                 for rows in itertools.islice(batches, self._updates_per_round()):
-                    errors = self.update(self._read_batch(rows, self.stream.shuffling)).errors
-                    if errors is not None and self.replay.priorities is not None:
-                        self.replay.priorities.update(rows, errors.cpu().numpy())
+                    errors = self.update(self._read_batch(rows, self.stream.shuffling, room)).errors
+                    if errors is not None and priorities is not None:
+                        priorities.update(rows, errors.cpu().numpy())
             if self.session.block_is_full():
                 break
 
@@ -221,6 +224,16 @@ class DQNModule(RLModule):
         errors = losses if self.options.distributional else (quantiles - targets).abs().squeeze(1)
         return Loss((batch.extras["weights"] * losses).mean(), diagnostics, errors=errors)
 
+    def exploration_noise(self, source: np.random.Generator, timesteps: np.ndarray) -> np.ndarray:
+        options = self.options
+        scheduled = [
+            self.epsilon.at(done) for done in (timesteps / options.total_timesteps).tolist()
+        ]
+        epsilons = np.where(timesteps < options.learning_starts, 1.0, scheduled)
+        return self.policy.draw_noise(
+            source, (len(timesteps), self.n_envs), epsilons[:, None, None]
+        )
+
     def scheduled_values(self) -> dict[str, float]:
         done = self.num_timesteps / self.options.total_timesteps
         values = {**super().scheduled_values(), "epsilon": self.epsilon.at(done)}
@@ -238,7 +251,9 @@ class DQNModule(RLModule):
         updates = learning * steps / options.train_freq * self._updates_per_round()
         return Workload(updates, steps, options.batch_size)
 
-    def _read_batch(self, rows: np.ndarray, source: np.random.Generator) -> DQNBatch:
+    def _read_batch(
+        self, rows: np.ndarray, source: np.random.Generator, room: SampleRoom | None = None
+    ) -> DQNBatch:
         options, replay, extras = self.options, self.replay, {}
         if replay.priorities is not None:
             beta = self.beta.at(self.num_timesteps / options.total_timesteps)
@@ -246,23 +261,10 @@ class DQNModule(RLModule):
         if options.noisy:
             shape = (3, 1, self.policy.q_network.noise_size)
             extras["noise"] = torch.from_numpy(source.standard_normal(shape, np.float32))
-        batch = DQNBatch(*replay.read(rows, options.gamma, options.n_steps), extras)
+        batch = DQNBatch(*replay.read(rows, options.gamma, options.n_steps, room), extras)
         if self.device.type == "cpu":
             return batch
         return map_columns(lambda column: column.to(self.device, non_blocking=True), batch)
-
-    def _exploration_noise(self, source: np.random.Generator, steps_of_round: range) -> np.ndarray:
-        options, n_envs = self.options, self.n_envs
-        first, stride = self.num_timesteps, n_envs * self.ranks.count
-        epsilons = [
-            1.0
-            if step < options.learning_starts
-            else self.epsilon.at(step / options.total_timesteps)
-            for step in (first + taken * stride for taken in steps_of_round)
-        ]
-        return self.policy.draw_noise(
-            source, (len(epsilons), n_envs), np.array(epsilons)[:, None, None]
-        )
 
     def _is_warm(self) -> bool:
         if self.num_timesteps <= self.options.learning_starts:

@@ -15,9 +15,9 @@ from torch.nn.functional import mse_loss
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate, Share
 from rl_lightning.errors import require_memory
+from rl_lightning.experience.batches import split_rows, take_rows
 from rl_lightning.experience.datasets import RolloutDataset
-from rl_lightning.experience.stream import blank_transitions
-from rl_lightning.experience.transitions import Transitions, split_rows, take_rows
+from rl_lightning.experience.transitions import Transitions, blank_transitions
 from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
 from rl_lightning.objectives.returns import (
     explained_variance,
@@ -27,10 +27,10 @@ from rl_lightning.objectives.returns import (
 )
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import PolicySpec
-from rl_lightning.training.engine import Workload
+from rl_lightning.training.acceleration import Workload
 
 _KL_TOLERANCE = 1.5  # As in Stable-Baselines3 and Spinning Up.
-_ROLLOUT_COPIES = 5  # Observations and next observations, as steps and as rows; then a shuffle.
+_ROLLOUT_COPIES = 4  # As steps, as rows, shuffled, and room to spare.
 
 
 class PPOOptions(Options):
@@ -110,7 +110,7 @@ class PPOModule(RLModule):
     def train_dataloader(self) -> RolloutDataset:
         return RolloutDataset(self.stream, self.options.n_steps)
 
-    def learn(self, rollout: Transitions[Tensor]) -> None:
+    def learn(self, rollout: Transitions) -> None:
         rows = self.to_batch(rollout)
         self.record("explained_variance", float(explained_variance(rows.values, rows.returns)))
         for batch in self._minibatches(rows):
@@ -118,12 +118,12 @@ class PPOModule(RLModule):
                 break
 
     @torch.no_grad()
-    def to_batch(self, rollout: Transitions[Tensor]) -> PPOBatch:
+    def to_batch(self, rollout: Transitions) -> PPOBatch:
         """The weights have not moved since the rollout, so one pass now scores all its steps."""
         gamma, policy = self.options.gamma, self.policy
         log_probs, values = policy.score(rollout.observations, rollout.actions)
         next_values = values.roll(-1)
-        next_values[rollout.ends] = policy.values_where(rollout.next_observations, rollout.ends)
+        next_values[rollout.ends] = policy.values(rollout.last_observations)
         targets = td_targets(
             policy.reward_scale(rollout.rewards), next_values, rollout.terminated, gamma
         )

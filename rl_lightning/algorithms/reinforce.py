@@ -12,8 +12,7 @@ from torch.nn.functional import mse_loss
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate
 from rl_lightning.experience.datasets import EpisodeDataset
-from rl_lightning.experience.stream import blank_transitions
-from rl_lightning.experience.transitions import Transitions
+from rl_lightning.experience.transitions import Transitions, blank_transitions
 from rl_lightning.objectives.losses import Loss, policy_gradient_loss
 from rl_lightning.objectives.returns import (
     discounted_returns,
@@ -23,7 +22,7 @@ from rl_lightning.objectives.returns import (
 )
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import PolicySpec
-from rl_lightning.training.engine import Workload
+from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.schedules import Schedule
 
 MAX_EPISODE_STEPS = 50_000
@@ -85,18 +84,16 @@ class REINFORCEModule(RLModule):
         step_limit = math.inf if self.env_source.time_limit else MAX_EPISODE_STEPS
         return EpisodeDataset(self.stream, self._episodes_per_update(), step_limit)
 
-    def learn(self, episodes: Transitions[Tensor]) -> None:
+    def learn(self, episodes: Transitions) -> None:
         self.update(self.to_batch(episodes))
 
     @torch.no_grad()
-    def to_batch(self, episodes: Transitions[Tensor]) -> EpisodeBatch:
+    def to_batch(self, episodes: Transitions) -> EpisodeBatch:
         gamma, policy = self.options.gamma, self.policy
         rewards = policy.reward_scale(episodes.rewards)
         if self.options.baseline:  # Its estimate stands in for what a time limit cut off.
             last_values = torch.zeros_like(rewards)
-            last_values[episodes.ends] = policy.values_where(
-                episodes.next_observations, episodes.ends
-            )
+            last_values[episodes.ends] = policy.values(episodes.last_observations)
             rewards = td_targets(rewards, last_values, episodes.terminated, gamma)
         returns = discounted_returns(rewards, episodes.ends, gamma)
         return EpisodeBatch(episodes.observations, episodes.actions, returns)

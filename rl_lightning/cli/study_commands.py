@@ -46,10 +46,10 @@ def _tune_parser() -> CommandParser:
         f"  learning_rate: {{low: 1e-4, high: 1e-2, log: true}}{_SHARED}",
     )
     add = parser.add_argument
-    add("--space", metavar="FILE", help="the options to search (default: the algorithm's own)")
+    add("--space", metavar="FILE", help="what to search (default: the algorithm's own space)")
     parser.add_count("--trials", "in all, counting those already done (default: 30)")
     add("--objective", choices=["score", "time"],
-        help="the highest score (default), or the least time to reach reward_threshold")  # fmt: skip
+        help="the highest score (default), or the least time to reward_threshold")  # fmt: skip
     parser.add_count("--seeds", "seeds in each trial (default: 1)")
     parser.add_count("--confirm_seeds", "new seeds for each finalist; 0 skips that (default: 5)")
     add("--no_pruning", dest="pruning", action="store_false", help="run every trial to its end")

@@ -21,6 +21,7 @@ class Actor:
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
+        self.rows = rows
         self._device = policy.device
         self._on_cuda = self._device.type == "cuda"
         blank = policy.layout.blank_inputs(rows)
@@ -29,7 +30,7 @@ class Actor:
         self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
         self._noise_view = self._noise.numpy()
         self._output_views: list[np.ndarray] = []
-        self.compiled: Callable[[], object] | None = None
+        self.runner: Callable[[list[Tensor]], object] | None = None
         """If set, it stands in for `choose_into(*buffers)`."""
 
     def __call__(
@@ -38,10 +39,10 @@ class Actor:
         for name, view in self._input_views:
             view[...] = inputs[name]
         self._noise_view[...] = noise
-        if self.compiled is None:
+        if self.runner is None:
             outputs = self._choose_eagerly()
         else:
-            self.compiled()
+            self.runner([])
             if self._on_cuda:
                 torch.cuda.current_stream().synchronize()
             outputs = [view.copy() for view in self._output_views]
@@ -78,9 +79,8 @@ class Actor:
         return torch.tensor(array).pin_memory() if self._on_cuda else torch.tensor(array)
 
 
-def evaluating(policy: Policy, rows: int, source: np.random.Generator | None) -> Act:
+def evaluating(actor: Actor, source: np.random.Generator | None) -> Act:
     """Acts greedily, or samples from the policy if there is a `source` of noise."""
-    actor = Actor(policy, rows)
     if source is None:
         return lambda inputs: actor(inputs, 0.0)
-    return lambda inputs: actor(inputs, policy.draw_noise(source, (rows,)))
+    return lambda inputs: actor(inputs, actor.policy.draw_noise(source, (actor.rows,)))

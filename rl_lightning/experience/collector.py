@@ -41,6 +41,9 @@ class Step(NamedTuple):
     """The environments whose rows are real."""
     lives_lost: Sequence[int]
 
+    def real_rows(self, rows: np.ndarray) -> np.ndarray:
+        return rows if len(self.stepped) == len(rows) else rows[self.stepped]
+
 
 class Collector:
     """Runs a batch of environments, and gives every episode a seed of its own from `seeds`.

@@ -11,12 +11,11 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from rl_lightning.experience.replay import ReplayBuffer
-from rl_lightning.experience.stream import ExperienceStream, Noise
-from rl_lightning.experience.transitions import Transitions, map_columns
+from rl_lightning.experience.stream import ExperienceStream
+from rl_lightning.experience.transitions import Transitions, join
 
 Block = TypeVar("Block")
 Round = Iterator[np.ndarray]
@@ -39,18 +38,18 @@ class ExperienceDataset(IterableDataset[Block], ABC):
         return sys.maxsize // 2
 
 
-class RolloutDataset(ExperienceDataset[Transitions[Tensor]]):
+class RolloutDataset(ExperienceDataset[Transitions]):
     """Each block is `n_steps` steps of every environment."""
 
     def __init__(self, stream: ExperienceStream, n_steps: int) -> None:
         super().__init__(stream)
         self.n_steps = n_steps
 
-    def next_block(self) -> Transitions[Tensor]:
-        return map_columns(torch.tensor, self.stream.take_steps(self.n_steps))
+    def next_block(self) -> Transitions:
+        return join(self.stream.take_steps(self.n_steps))
 
 
-class EpisodeDataset(ExperienceDataset[Transitions[Tensor]]):
+class EpisodeDataset(ExperienceDataset[Transitions]):
     """Each block is `count` whole episodes."""
 
     def __init__(self, stream: ExperienceStream, count: int, step_limit: float) -> None:
@@ -58,9 +57,8 @@ class EpisodeDataset(ExperienceDataset[Transitions[Tensor]]):
         self.count = count
         self.step_limit = step_limit
 
-    def next_block(self) -> Transitions[Tensor]:
-        episodes = self.stream.play_episodes(self.count, self.step_limit)
-        return map_columns(torch.tensor, episodes)
+    def next_block(self) -> Transitions:
+        return join(self.stream.play_episodes(self.count, self.step_limit))
 
 
 class ReplayDataset(ExperienceDataset[Iterator[Round]]):
@@ -73,14 +71,12 @@ class ReplayDataset(ExperienceDataset[Iterator[Round]]):
         self,
         stream: ExperienceStream,
         replay: ReplayBuffer,
-        noise: Noise,
         *,
         train_freq: int,
         batch_size: int,
     ) -> None:
         super().__init__(stream)
         self.replay = replay
-        self.noise = noise
         self.train_freq = train_freq
         self.batch_size = batch_size
 
@@ -91,7 +87,7 @@ class ReplayDataset(ExperienceDataset[Iterator[Round]]):
         is_mixed = torch.is_autocast_enabled(device)
         while True:
             with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
-                self.replay.add(self.stream.take_steps(self.train_freq, self.noise))
+                self.replay.add(self.stream.take_steps(self.train_freq, for_replay=True))
             yield batches
 
     def _batches(self) -> Round:

@@ -1,10 +1,9 @@
 """The observations of a replay buffer, each frame kept once however many stacks it is part of."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rl_lightning.envs.layout import MASK, Arrays, Layout
 
@@ -20,31 +19,35 @@ class FramePool:
         self._free: list[int] = []
         self._used = 0
         """Slots from here on have never been handed out."""
-        blank = self.newest(layout.blank_inputs(1))
+        self._layout = layout
+        self._size = size
         # The system lends memory as it is first written, so unused slots cost nothing.
         self._arrays = {
-            name: np.empty((size, *row.shape[1:]), row.dtype) for name, row in blank.items()
+            name: np.empty((size, *row.shape[1:]), row.dtype)
+            for name, row in self._newest(layout.blank_inputs(1)).items()
         }
-
-    def newest(self, inputs: Arrays) -> Arrays:
-        """The last frame of each row."""
-        if self._depth == 1:
-            return inputs
-        return {name: rows if name == MASK else rows[:, -1] for name, rows in inputs.items()}
 
     def claim(self) -> int:
         if self._free:
             return self._free.pop()
         self._used += 1
+        if self._used > self._size:
+            self._grow()
         return self._used - 1
 
     def release(self, slots: list[int]) -> None:
         self._free += dict.fromkeys(slots)
 
-    def write(self, slots: list[int], frames: Arrays) -> None:
-        self._make_room()
+    def write(self, slots: list[int], inputs: Arrays, rows: Sequence[int]) -> None:
+        """Keeps the last frame of these rows."""
+        frames = inputs if self._depth == 1 else self._newest(inputs)
         for name, array in self._arrays.items():
-            array[slots] = frames[name]
+            if len(slots) == 1:  # Several times quicker than indexing by a list.
+                array[slots[0]] = frames[name][rows[0]]
+            else:
+                array[slots] = (
+                    frames[name] if len(rows) == len(frames[name]) else frames[name][rows]
+                )
 
     def store_stack(self, inputs: Arrays, row: int) -> list[int]:
         """Slots for one row's whole stack. A frame that only pads the stack shares a slot."""
@@ -59,37 +62,34 @@ class FramePool:
                 slots.append(slots[-1])
             else:
                 slots.append(self.claim())
-                self.write(slots[-1:], frame)
+                for name, array in self._arrays.items():
+                    array[slots[-1]] = frame[name]
             previous = frame
         return slots
 
-    def read(self, slots: np.ndarray) -> dict[str, Tensor]:
+    def read(self, slots: np.ndarray, into: Arrays) -> None:
         """A policy's inputs, from slots `[rows, depth]`."""
-        latest = torch.from_numpy(slots[:, -1])
-        inputs = {}
         for name, array in self._arrays.items():
-            frames = torch.from_numpy(array)
-            if name == MASK or self._depth == 1:
-                inputs[name] = frames.index_select(0, latest)
-            else:
-                inputs[name] = frames.index_select(0, torch.from_numpy(slots.ravel())).unflatten(
-                    0, slots.shape
-                )
-        return inputs
+            wanted = slots[:, -1] if name == MASK or self._depth == 1 else slots
+            array.take(wanted, 0, into[name], "clip")  # Any other mode copies twice.
 
     def state_dict(self) -> dict[str, Any]:
         return {"used": self._used, "free": list(self._free)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._used, self._free = state["used"], state["free"]
-        self._make_room()
+        if self._used > self._size:
+            self._grow()
 
     def filled(self) -> list[np.ndarray]:
         return [array[: self._used] for array in self._arrays.values()]
 
-    def _make_room(self) -> None:
+    def _newest(self, inputs: Arrays) -> Arrays:
+        return inputs | self._layout.newest(inputs)
+
+    def _grow(self) -> None:
         """Each episode takes a frame more than it has steps, so short ones can outgrow the pool."""
+        self._size = self._used * 5 // 4
         for name, array in self._arrays.items():
-            if self._used > len(array):
-                self._arrays[name] = np.empty((self._used * 5 // 4, *array.shape[1:]), array.dtype)
-                self._arrays[name][: len(array)] = array
+            self._arrays[name] = np.empty((self._size, *array.shape[1:]), array.dtype)
+            self._arrays[name][: len(array)] = array

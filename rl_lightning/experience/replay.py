@@ -1,6 +1,5 @@
 """The replay buffer of DQN."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from rl_lightning.envs.layout import Layout
 from rl_lightning.errors import require_memory
+from rl_lightning.experience.batches import map_columns
+from rl_lightning.experience.collector import Step
 from rl_lightning.experience.frames import FramePool
 from rl_lightning.experience.priorities import Priorities
-from rl_lightning.experience.transitions import Transitions, map_columns
 
 _NONE = -1
 _SPARE_FRAMES = 0.1  # Room for each episode's last frame, if episodes average 10 steps or more.
@@ -27,6 +27,16 @@ class Sample(NamedTuple):
     """After those steps."""
     discounts: Tensor
     """For the value of `next_observations`: γ to the number of steps, or 0 after termination."""
+
+
+class SampleRoom:
+    """Tensors that samples are read into again and again, which is quicker than making new ones."""
+
+    def __init__(self, layout: Layout, rows: int) -> None:
+        inputs, numbers = layout.blank_inputs(rows), np.zeros(rows, np.float32)
+        blank = Sample(inputs, np.zeros(rows, np.int64), numbers, inputs, numbers)  # type: ignore[arg-type]
+        self.tensors: Sample = map_columns(torch.tensor, blank)
+        self.arrays = map_columns(Tensor.numpy, self.tensors)
 
 
 class ReplayBuffer:
@@ -44,6 +54,7 @@ class ReplayBuffer:
         what = f"A replay buffer of {capacity:,} transitions"
         require_memory(local_ranks * size, what, "Lower buffer_size.")
         self.capacity = capacity
+        self._layout = layout
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
         self._pool = FramePool(layout, frames)
         index = np.int32 if capacity * (layout.frames + 1) < 2**31 else np.int64
@@ -60,37 +71,17 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
-    def add(self, new: Transitions[np.ndarray]) -> None:
-        if len(new.actions) > self.capacity:  # Rows must be written before they can be evicted.
-            for piece in np.array_split(np.arange(len(new.actions)), 2):
-                self.add(map_columns(operator.itemgetter(piece), new))
-            return
-        rows, arrivals = [], []
-        for index, (env, is_over) in enumerate(
-            zip(new.envs.tolist(), new.resets.tolist(), strict=True)
-        ):
-            row = self._added % self.capacity
-            if self._added >= self.capacity:
-                self._evict(row)
-            before = self._latest.pop(env, _NONE)
-            if before > max(_NONE, self._added - self.capacity):
-                self._following[before % self.capacity] = row
-                stack = self._slots[before % self.capacity].tolist()[1:]
-            else:
-                stack = self._pool.store_stack(new.observations, index)
-            arrivals.append(self._pool.claim())
-            self._slots[row], self._following[row] = [*stack, arrivals[-1]], _NONE
-            if not is_over:
-                self._latest[env] = self._added
-            rows.append(row)
-            self._added += 1
-
-        self._pool.write(arrivals, self._pool.newest(new.next_observations))
-        places = np.array(rows)
-        self._actions[places], self._rewards[places] = new.actions, new.rewards
-        self._terminated[places] = new.terminated
+    def add(self, steps: Iterable[Step]) -> None:
+        first = self._added
+        for step in steps:
+            # Frames must be written before their rows can be evicted.
+            for start in range(0, len(step.stepped), self.capacity):
+                envs = step.stepped[start : start + self.capacity]
+                self._pool.write(
+                    [self._add_row(step, env) for env in envs], step.next_observations, envs
+                )
         if self.priorities is not None:
-            self.priorities.admit(places)
+            self.priorities.admit(np.arange(first, self._added) % self.capacity)
 
     def cut(self, envs: Iterable[int]) -> None:
         """These environments have left their episodes unfinished."""
@@ -103,25 +94,27 @@ class ReplayBuffer:
             return self.priorities.sample(size, source)
         return source.choice(len(self), size, replace=False, shuffle=False)
 
-    def read(self, rows: np.ndarray, gamma: float, n_steps: int = 1) -> Sample:
+    def read(
+        self, rows: np.ndarray, gamma: float, n_steps: int = 1, into: SampleRoom | None = None
+    ) -> Sample:
         """Looks up to `n_steps` ahead from each row, but never past the end of its episode."""
-        last, rewards = rows, self._rewards[rows]
-        discounts: Any = np.float32(gamma)
+        into = into or SampleRoom(self._layout, len(rows))
+        observations, actions, rewards, next_observations, discounts = into.arrays
+        actions[:], rewards[:], discounts[:] = self._actions[rows], self._rewards[rows], gamma
+        last = rows
         for _ in range(n_steps - 1):
             following = self._following[last]
             goes_on = (following != _NONE) & ~self._terminated[last]
             last = np.where(goes_on, following, last)
-            rewards = rewards + goes_on * discounts * self._rewards[last]
-            discounts = np.where(goes_on, discounts * np.float32(gamma), discounts)
-        slots = self._slots.take(rows, axis=0)
-        last_slots = slots if last is rows else self._slots.take(last, axis=0)
-        return Sample(
-            self._pool.read(slots[:, :-1]),
-            torch.from_numpy(self._actions[rows]),
-            torch.from_numpy(rewards),
-            self._pool.read(last_slots[:, 1:]),
-            torch.from_numpy(discounts * ~self._terminated[last]),
+            np.add(rewards, discounts * self._rewards[last], out=rewards, where=goes_on)
+            np.multiply(discounts, gamma, out=discounts, where=goes_on)
+        discounts[self._terminated[last]] = 0
+        slots = self._slots.take(rows, 0)
+        self._pool.read(slots[:, :-1], observations)
+        self._pool.read(
+            (slots if last is rows else self._slots.take(last, 0))[:, 1:], next_observations
         )
+        return into.tensors
 
     def state_dict(self) -> dict[str, Any]:
         """All but the arrays, which `filled` offers without a copy."""
@@ -156,6 +149,28 @@ class ReplayBuffer:
         if self.priorities is not None:
             arrays.append(self.priorities.leaves)
         return [array[: len(self)] for array in arrays] + self._pool.filled()
+
+    def _add_row(self, step: Step, env: int) -> int:
+        """Returns the slot for the frame that followed."""
+        capacity, number = self.capacity, self._added
+        row = number % capacity
+        if number >= capacity:
+            self._evict(row)
+        before = self._latest.pop(env, _NONE)
+        if before != _NONE and before > number - capacity:
+            self._following[before % capacity] = row
+            slots = self._slots[before % capacity].tolist()[1:]
+        else:
+            slots = self._pool.store_stack(step.observations, env)
+        slots.append(self._pool.claim())
+        self._slots[row], self._following[row] = slots, _NONE
+        self._actions[row], self._rewards[row] = step.actions[env], step.rewards[env]
+        ending = step.endings.get(env)
+        self._terminated[row] = env in step.lives_lost or (ending is not None and ending.terminated)
+        if ending is None:
+            self._latest[env] = number
+        self._added += 1
+        return slots[-1]
 
     def _evict(self, row: int) -> None:
         """Frees the frames that the episode's next step, if there is one, does not share."""

@@ -1,67 +1,79 @@
-"""Experience as rows, the form that every algorithm learns from."""
+"""Steps as rows, the form that PPO and REINFORCE learn from."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-Array = TypeVar("Array", np.ndarray, Tensor)
-Batch = TypeVar("Batch", bound=tuple[Any, ...])
-"""A named tuple whose fields are arrays, or dictionaries of arrays, all with the same rows."""
+from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.batches import map_columns
+from rl_lightning.experience.collector import Step
+from rl_lightning.policies.policy import Policy
 
 
-class Transitions(NamedTuple, Generic[Array]):
-    """One row for each step. From the collector, each environment's rows are together, in order."""
+class Transitions(NamedTuple):
+    """One row for each step. Each environment's rows are together, in order."""
 
-    observations: dict[str, Array]
-    actions: Array
-    rewards: Array
-    """The environment's own, not scaled."""
-    next_observations: dict[str, Array]
-    """At an episode's end, its last observation, and never the next episode's first."""
-    terminated: Array
+    observations: dict[str, Tensor]
+    actions: Tensor
+    rewards: Tensor
+    """Not scaled."""
+    terminated: Tensor
     """Nothing that follows counts: the episode is over, or a life is lost. Not a time limit."""
-    ends: Array
+    ends: Tensor
     """The next row does not follow on from this one, for whatever reason."""
-    resets: Array
-    """The episode is over, by termination or truncation."""
-    envs: Array
-    """Which environment took the step."""
+    last_observations: dict[str, Tensor]
+    """Only for the rows that `ends` marks: what followed, and never the next episode's start."""
 
 
-def columns(batch: tuple[Any, ...]) -> list[Any]:
-    """The arrays of a batch, in a fixed order."""
-    arrays: list[Any] = []
-    for field in batch:
-        if isinstance(field, dict):
-            arrays.extend(field.values())
-        else:
-            arrays.append(field)
-    return arrays
+def join(steps: Sequence[Step]) -> Transitions:
+    count, size = len(steps), len(steps[0].rewards)
+    is_real, terminated, ends = np.zeros((3, size, count), bool)
+    for time, step in enumerate(steps):
+        is_real[slice(None) if len(step.stepped) == size else step.stepped, time] = True
+        for index, ending in step.endings.items():
+            terminated[index, time], ends[index, time] = ending.terminated, True
+        for index in step.lives_lost:  # The game plays on.
+            terminated[index, time] = ends[index, time] = True
+    ends[:, -1] = is_real[:, -1]
+    real = torch.from_numpy(np.flatnonzero(is_real))
+
+    def rows(grid: Tensor) -> Tensor:
+        flat = grid.flatten(0, 1)
+        return flat if len(real) == len(flat) else flat.index_select(0, real)
+
+    names, last = steps[0].observations, np.argwhere(ends).tolist()
+    return Transitions(
+        {name: rows(_stack([step.observations[name] for step in steps], 1)) for name in names},
+        rows(_stack([step.actions for step in steps], 1)),
+        rows(torch.tensor(np.array([step.rewards for step in steps], np.float32).T)),
+        rows(torch.tensor(terminated)),
+        rows(torch.tensor(ends)),
+        {
+            name: _stack([steps[time].next_observations[name][index] for index, time in last], 0)
+            for name in names
+        },
+    )
 
 
-def with_columns(batch: Batch, arrays: Iterable[Any]) -> Batch:
-    """A batch like `batch` that holds `arrays`, given in the order of `columns`."""
-    source = iter(arrays)
-    fields = [
-        dict(zip(field, source))  # noqa: B905
-        if isinstance(field, dict)
-        else next(source)
-        for field in batch
-    ]
-    return type(batch)(*fields)
+def blank_transitions(policy: Policy, rows: int) -> Transitions:
+    """Rows of the shapes and types that `join` gives, to compile against."""
+    inputs = policy.layout.blank_inputs(rows)
+    actions = Actor(policy, rows)(inputs, 0.0)[0]
+    columns = (inputs, actions, np.zeros(rows, np.float32), *np.ones((2, rows), bool), inputs)
+    blank = Transitions(*columns)  # type: ignore[arg-type]
+    return map_columns(lambda column: torch.tensor(column, device=policy.device), blank)
 
 
-def map_columns(function: Callable[[Any], Any], batch: tuple[Any, ...]) -> Any:
-    return with_columns(batch, map(function, columns(batch)))
-
-
-def split_rows(batch: Batch, size: int) -> Iterator[Batch]:
-    """Consecutive pieces of a batch of tensors. The last may be shorter."""
-    for piece in zip(*(column.split(size) for column in columns(batch)), strict=True):
-        yield with_columns(batch, piece)
-
-
-def take_rows(batch: Batch, rows: Tensor) -> Batch:
-    return with_columns(batch, [column.index_select(0, rows) for column in columns(batch)])
+def _stack(arrays: Sequence[np.ndarray], axis: int) -> Tensor:
+    """Straight into torch's memory, which is always aligned alike."""
+    shape = list(arrays[0].shape)
+    shape.insert(axis, len(arrays))
+    stacked = torch.empty(shape, dtype=getattr(torch, arrays[0].dtype.name))
+    if arrays[0].nbytes > 4096:
+        np.stack(arrays, axis, out=stacked.numpy())
+    else:  # A second copy costs less than `np.stack` spends on each array.
+        stacked.numpy()[...] = np.array(arrays).swapaxes(0, axis)
+    return stacked

@@ -60,10 +60,9 @@ class ActorCritic(Policy):
         log_probs, values = map(torch.cat, zip(*scores, strict=True))
         return log_probs, values
 
-    def values_where(self, inputs: Tensors, rows: Tensor) -> Tensor:
-        """The values of the rows that a mask picks."""
+    def values(self, inputs: Tensors) -> Tensor:
         assert self.critic is not None
-        features, _ = self._features({name: inputs[name][rows] for name in inputs})
+        features, _ = self._features(inputs)
         return self.critic(features)[:, 0].float()
 
     @torch.no_grad()

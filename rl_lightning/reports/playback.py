@@ -16,7 +16,7 @@ from rl_lightning.envs.batch import LocalEnvs
 from rl_lightning.envs.factory import env_factory
 from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.errors import CheckpointError, EnvError, OptionError
-from rl_lightning.experience.actor import evaluating
+from rl_lightning.experience.actor import Actor, evaluating
 from rl_lightning.experience.collector import ENDLESS_STEPS, Collector, Episode
 from rl_lightning.policies.policy import Policy
 
@@ -103,7 +103,7 @@ class Playback:
         greedy = self.options["eval_deterministic"] if greedy is None else greedy
         limit = math.inf if getattr(self.env.spec, "max_episode_steps", None) else ENDLESS_STEPS
         limit = max_steps or self.options["max_eval_episode_steps"] or limit
-        choose = evaluating(self.policy, 1, None if greedy else source)
+        choose = evaluating(Actor(self.policy, 1), None if greedy else source)
 
         def act(inputs: Arrays) -> Any:
             look(inputs)

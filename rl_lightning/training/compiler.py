@@ -7,21 +7,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 import torch
-from torch import Tensor, nn
 
 from rl_lightning.console import say
 from rl_lightning.training import inductor
-from rl_lightning.training.inductor import Program, Runner, Uncompilable
+from rl_lightning.training.programs import Program, Runner, Uncompilable
 
 # A build is short and makes millions of objects, so collecting garbage would only slow it.
-_RUN_SCRIPT = (
-    "import gc, runpy, sys; gc.disable(); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+_LAUNCH = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
+    f"from {inductor.__name__} import build; build(*sys.argv[1:3])"
 )
 
 
@@ -29,12 +28,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RL_LIGHTNING_CACHE") or platformdirs.user_cache_dir("rl-lightning"))
 
 
-def require_compiler() -> None:
+def missing_compiler() -> str | None:
     """Asked even when the cache would serve, so that the cache never changes a result."""
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     compiler = os.environ.get("CXX", usual)
-    if shutil.which(compiler) is None:
-        raise Uncompilable(f"there is no C++ compiler ({compiler})")
+    return None if shutil.which(compiler) else compiler
 
 
 def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Uncompilable]:
@@ -44,10 +42,11 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
         builds = {}
         for name, program in programs.items():
             try:
-                cached = _cache_path(program)
+                digest, program = inductor.inspect(program)
+                cached = _cache_path(digest)
                 with contextlib.suppress(RuntimeError):  # A damaged build is made again.
                     if cached.is_file():
-                        results[name] = inductor.load(cached)
+                        results[name] = inductor.load(cached, program.state)
                         continue
                 builds[name] = _Build(program, cached, cleanup)
             except Exception as error:  # Users' code can fail to trace in any way, yet run eagerly.
@@ -59,59 +58,17 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
     return results
 
 
-def call_with_state(
-    module: nn.Module, state: Mapping[str, Tensor], function: Callable[[], Any]
-) -> Any:
-    """Runs `function` while `state` stands in for the module's parameters and buffers."""
-    renamed = {f"module.{name}": tensor for name, tensor in state.items()}
-    return torch.func.functional_call(_Caller(module), renamed, (function,))
-
-
-def named_state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-def program_over(
-    module: nn.Module, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
-) -> Program:
-    """`function` as a program that takes the module's state first, and then `inputs`."""
-    state = named_state(module)
-
-    def run(*tensors: Tensor) -> Any:
-        own = dict(zip(state, tensors, strict=False))
-        return call_with_state(module, own, lambda: function(*tensors[len(state) :]))
-
-    return Program(run, [*state.values(), *inputs])
-
-
-class _Caller(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
-
-
 class _Build:
     """One build under way. Its own process keeps the compiler's memory and noise out of ours."""
 
     def __init__(self, program: Program, cached: Path, cleanup: contextlib.ExitStack) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-lightning-")))
-        self._cached = cached
+        self._cached, self._state = cached, program.state
         self._package = folder / "package.pt2"
         exported = folder / "exported.pt2"
         self._process = cleanup.enter_context(
             subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _RUN_SCRIPT,
-                    inductor.__file__,
-                    exported,
-                    self._package,
-                ],
+                [sys.executable, "-c", _LAUNCH, exported, self._package, *sys.path],
                 env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
@@ -137,10 +94,10 @@ class _Build:
             self._cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._cached.parent) as staging:
                 os.replace(shutil.copy(self._package, staging), self._cached)
-        return inductor.load(self._package)
+        return inductor.load(self._package, self._state)
 
 
-def _cache_path(program: Program) -> Path:
+def _cache_path(digest: str) -> Path:
     machine = (torch.__version__, sys.platform, sorted(torch.cpu.get_capabilities().items()))
-    key = repr((inductor.fingerprint(program), machine))
+    key = repr((digest, machine))
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"

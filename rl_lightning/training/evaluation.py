@@ -10,10 +10,11 @@ from torch.utils.data import IterableDataset
 from rl_lightning import seeding
 from rl_lightning.console import say
 from rl_lightning.envs.batch import EnvBatch
-from rl_lightning.experience.actor import evaluating
+from rl_lightning.experience.actor import Actor, evaluating
 from rl_lightning.experience.collector import Collector, Episode
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
+from rl_lightning.training.acceleration import quicken
 
 
 class Evaluator:
@@ -27,6 +28,7 @@ class Evaluator:
         n_envs: int,
         greedy: bool,
         step_limit: float,
+        may_trace: bool,
     ) -> None:
         self._policy = policy
         self._open_envs = open_envs
@@ -35,6 +37,8 @@ class Evaluator:
         self._n_envs = min(n_envs, self._share)
         self._greedy = greedy
         self._step_limit = step_limit
+        self._may_trace = may_trace
+        self._actor: Actor
         self._envs: EnvBatch | None = None
         self._has_reported_cut = False
 
@@ -62,10 +66,12 @@ class Evaluator:
         if self._envs is None:
             with seeding.globals_restored():
                 self._envs = self._open_envs(self._n_envs)
-        policy, rows = self._policy, self._envs.size
-        collector = Collector(policy.layout, rows, source, "evaluation")
+                self._actor = Actor(self._policy, self._envs.size)
+                if self._may_trace:
+                    quicken(self._actor)
+        collector = Collector(self._policy.layout, self._envs.size, source, "evaluation")
         collector.attach(self._envs)
-        act = evaluating(policy, rows, None if self._greedy else source)
+        act = evaluating(self._actor, None if self._greedy else source)
         for _ in collector.play_episodes(self._share, act, self._step_limit):
             pass
         return collector.finished

@@ -120,7 +120,13 @@ class Fit(Session):
             signal = LearningSignal(gamma, options.clip_rewards, options.terminal_on_life_loss)
             policy, n_envs = self.module.policy, self.module.n_envs
             state.stream = ExperienceStream(
-                policy, n_envs, state.seed, state.ranks, self.progress, signal
+                policy,
+                n_envs,
+                state.seed,
+                state.ranks,
+                self.progress,
+                signal,
+                self.module.exploration_noise,
             )
         state.stream.ranks = state.ranks
 

@@ -9,13 +9,22 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from rl_lightning.experience.transitions import columns, with_columns
+from rl_lightning.experience.batches import columns, with_columns
 from rl_lightning.objectives.losses import Loss
-from rl_lightning.training.compiler import call_with_state, named_state
-from rl_lightning.training.inductor import Program, Runner, Uncompilable
+from rl_lightning.training.programs import (
+    Program,
+    Runner,
+    Uncompilable,
+    call_with_state,
+    named_state,
+)
 from rl_lightning.training.update import loss_of, report_of
 
 _ADAM_SETTINGS = ("betas", "eps", "weight_decay", "maximize", "decoupled_weight_decay", "amsgrad")
+
+# The moments of a weight with no gradient fade into denormal numbers, which slow a CPU manyfold.
+_NEGLIGIBLE = 1e-26
+_TIDY_INTERVAL = 256
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -48,29 +57,31 @@ class FlatUpdate:
         self._rate_value = 0.0
         self._numbers_read: dict[str, float] = {}
 
-    def __call__(self, batch: Any) -> list[Tensor]:
+    def __call__(self, batch: Any) -> Sequence[Tensor]:
+        if self._module.num_updates % _TIDY_INTERVAL == 0:
+            for moment in self._flat[1:3]:
+                moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0)
         if self._group["lr"] != self._rate_value:
             self._rate_value = self._group["lr"]
             self._rate.fill_(self._rate_value)
         rows = batch.actions.shape[0]
         if self.runner is not None and (rows > 1 if self._rows is None else rows == self._rows):
-            return self.runner(self._state + [column.contiguous() for column in columns(batch)])
+            return self.runner([column.contiguous() for column in columns(batch)])
 
         loss = loss_of(self._module, batch)
-        if loss.veto is None or not loss.veto:
-            self._adam(
-                self._flat, self._gradients(loss, self._weights), lr=self._rate_value, fused=True
-            )
+        self._fused_step(self._flat, self._gradients(loss, self._weights), self._rate, loss.veto)
         return self._report(loss)
 
-    def program(self, example: Any, *, any_rows: bool) -> Program:
-        """Batches with other rows than `example`, or with one if `any_rows`, stay eager."""
+    def program(self, example: Any, *, any_rows: bool, fused: bool) -> Program:
+        """Batches with other rows than `example`, or with one if `any_rows`, stay eager.
+
+        Adam is torch's `fused` kernel, or else plain operations, which Inductor fuses itself.
+        """
         state = named_state(self._module)
         name_of = {id(tensor): name for name, tensor in state.items()}
         shapes = {name_of[id(weight)]: weight.shape for weight in self._weights}
         others = {name: tensor for name, tensor in state.items() if name not in shapes}
         self._rows = None if any_rows else len(example.actions)
-        self._state = [*self._flat, self._rate, *others.values()]
 
         def step(*tensors: Tensor) -> Sequence[Tensor]:
             old, rate, rest = tensors[:4], tensors[4], tensors[5:]
@@ -88,16 +99,12 @@ class FlatUpdate:
 
             stand_ins = weights | dict(zip(others, rest, strict=False))
             loss, gradients = call_with_state(self._module, stand_ins, differentiate)
-            new = [tensor.clone() for tensor in old]
-            # `differentiable` selects the branch that keeps the step count and the rate in tensors.
-            self._adam(new, gradients, lr=rate, differentiable=True)
-            new[0] = torch.where(rate > 0, new[0], old[0])  # That branch divides by the rate.
-            for target, value in zip(old, new, strict=True):
-                target.copy_(value if loss.veto is None else torch.where(loss.veto, target, value))
+            (self._fused_step if fused else self._plain_step)(old, gradients, rate, loss.veto)
             return self._report(loss)
 
-        batch_columns = columns(example)
-        return Program(step, self._state + batch_columns, len(batch_columns) if any_rows else 0)
+        return Program(
+            step, [*self._flat, self._rate, *others.values()], columns(example), any_rows
+        )
 
     def release(self) -> None:
         """Gives each weight its own memory again, aligned as in a policy that is loaded."""
@@ -122,6 +129,24 @@ class FlatUpdate:
         max_norm = self._module.coefficients.max_grad_norm
         return gradients * (max_norm / (torch.linalg.vector_norm(gradients) + 1e-6)).clamp(max=1)
 
+    def _fused_step(
+        self, flat: Sequence[Tensor], gradients: Tensor, rate: Tensor, veto: Tensor | None
+    ) -> None:
+        # `found_inf` is how loss scaling has a step skipped, with no wait for the device.
+        self._adam(
+            flat, gradients, lr=rate, fused=True, found_inf=None if veto is None else veto.float()
+        )
+
+    def _plain_step(
+        self, flat: Sequence[Tensor], gradients: Tensor, rate: Tensor, veto: Tensor | None
+    ) -> None:
+        new = [tensor.clone() for tensor in flat]
+        # `differentiable` selects the branch that keeps the step count and the rate in tensors.
+        self._adam(new, gradients, lr=rate, differentiable=True)
+        new[0] = torch.where(rate > 0, new[0], flat[0])  # That branch divides by the rate.
+        for target, value in zip(flat, new, strict=True):
+            target.copy_(value if veto is None else torch.where(veto, target, value))
+
     def _adam(self, flat: Sequence[Tensor], gradients: Tensor, **mode: Any) -> None:
         weights, means, squares, steps = flat
         settings = {name: self._group[name] for name in _ADAM_SETTINGS}
@@ -138,7 +163,7 @@ class FlatUpdate:
             **settings,
             **mode,
         )
-        steps.fill_(step)
+        steps.copy_(step)
 
     def _report(self, loss: Loss) -> list[Tensor]:
         self.names, report = report_of(loss)

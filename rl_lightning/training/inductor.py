@@ -1,7 +1,4 @@
-"""Every use of torch's private compiler interface.
-
-Run as a script, it builds one exported program. It imports only torch, so that this starts quickly.
-"""
+"""Every use of torch's private compiler interface."""
 
 import hashlib
 import importlib
@@ -9,9 +6,9 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +16,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl_lightning.training.programs import Program, Runner, Uncompilable
 
 BUILD_SETTINGS = {
     # Trust the processor's flags, and skip headers that would be precompiled for a single use.
@@ -32,43 +31,43 @@ BUILD_SETTINGS = {
 SMALL_PRODUCT = 2**15
 """Up to this many multiplications, a plain loop beats a call into the matrix library."""
 
-Runner = Callable[[list[Tensor]], list[Tensor]]
 
+def inspect(program: Program) -> tuple[str, Program]:
+    """A digest of the operations that the program runs, and the program without unused state.
 
-class Uncompilable(Exception):
-    """Its message completes "Not compiling, because ..."."""
-
-    @classmethod
-    def from_error(cls, error: Exception) -> "Uncompilable":
-        if isinstance(error, cls):
-            return error
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return cls(f"it cannot be traced ({type(error).__name__}: {first_line})")
-
-
-class Program(NamedTuple):
-    """A function of tensors, which may write to them, with example inputs."""
-
-    function: Callable[..., Sequence[Tensor]]
-    inputs: list[Tensor]
-    free_rows: int = 0
-    """How many of the last inputs share a first axis of any length from 2."""
-
-
-def fingerprint(program: Program) -> str:
-    """A digest of the operations that the program runs, many times quicker than tracing them."""
-    inputs = [tensor.detach().clone() for tensor in program.inputs]
-    with torch.random.fork_rng(devices=[]), _Recorder(inputs) as recorder:
-        outputs = program.function(*inputs)
-    lines = [*recorder.lines, recorder.describe(outputs), str(program.free_rows)]
+    It is many times quicker than tracing, and refuses what a trace would freeze.
+    """
+    tensors = program.copies()
+    with torch.random.fork_rng(devices=[]), _Recorder(tensors) as recorder:
+        outputs = program.function(*tensors)
+    lines = [*recorder.lines, recorder.describe(outputs), str(program.any_rows)]
     # This file decides how those operations are built.
-    return hashlib.sha256("\n".join(lines).encode() + Path(__file__).read_bytes()).hexdigest()
+    digest = hashlib.sha256("\n".join(lines).encode() + Path(__file__).read_bytes()).hexdigest()
+    return digest, program.keeping(recorder.used)
+
+
+def trace(program: Program) -> Runner:
+    """The same operations in a straight line, without autograd or modules. It needs no compiler."""
+    _, program = inspect(program)
+    graph = make_fx(lambda tensors: list(program.function(*tensors)))(program.copies())
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+    graph.graph.eliminate_dead_code()
+    graph.graph.set_codegen(torch.fx.graph.CodeGen())
+    graph.recompile()
+    forward, state = graph.forward, program.state
+
+    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return forward(*state, *inputs)
+
+    return run
 
 
 def export(program: Program, path: Path) -> None:
     """Traces the program, gradients included, and saves it for `build`."""
-    inputs = [tensor.detach().clone() for tensor in program.inputs]
-    is_free = [index >= len(inputs) - program.free_rows for index in range(len(inputs))]
+    inputs = program.copies()
+    is_free = [program.any_rows and place >= len(program.state) for place in range(len(inputs))]
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     fakes = []
     for tensor, free in zip(inputs, is_free, strict=True):
@@ -78,8 +77,7 @@ def export(program: Program, path: Path) -> None:
         fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(axes)))
     rows = torch.export.Dim("rows", min=2)
     with warnings.catch_warnings(action="ignore"):
-        trace = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")
-        graph = trace(fakes)
+        graph = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")(fakes)
         shapes = [{0: rows} if free else None for free in is_free]
         exported = torch.export.export(
             _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
@@ -94,14 +92,16 @@ def build(exported: str, package: str) -> None:
     torch._inductor.aoti_compile_and_package(
         torch.export.load(exported), package_path=package, inductor_configs=dict(BUILD_SETTINGS)
     )
+    os._exit(0)  # Tearing torch down would take another second.
 
 
-def load(package: Path) -> Runner:
+def load(package: Path, state: list[Tensor]) -> Runner:
     single_threaded = True  # One caller at a time, which spares a lock on every call.
     loader: Any = torch._C._aoti.AOTIModelPackageLoader(
         str(package), "model", single_threaded, 1, -1
     )
-    return loader.run
+    run = loader.run
+    return lambda inputs: run(state + inputs)
 
 
 def _small_mm(left: Tensor, right: Tensor) -> Any:
@@ -139,6 +139,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lines = [f"{tensor.dtype} {tensor.shape} {tensor.stride()}" for tensor in inputs]
+        self.used: set[int] = set()
         self._seen = list(inputs)  # Kept alive, so that no id is used twice.
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
@@ -165,10 +166,6 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return repr(value)
         if id(value) in self._numbers:
+            self.used.add(self._numbers[id(value)])
             return f"%{self._numbers[id(value)]}"
         raise Uncompilable("it uses a tensor that is neither a parameter nor a buffer")
-
-
-if __name__ == "__main__":
-    build(*sys.argv[1:])
-    os._exit(0)  # Tearing torch down would take another second.

@@ -18,8 +18,8 @@ from rl_lightning.errors import OptionError
 from rl_lightning.experience.collector import ENDLESS_STEPS, Episode
 from rl_lightning.ranks import Ranks
 from rl_lightning.training import lightning_internals, resume, trainer_setup
+from rl_lightning.training.acceleration import is_small
 from rl_lightning.training.curves import episode_figures
-from rl_lightning.training.engine import is_small
 from rl_lightning.training.evaluation import Evaluator, Score
 from rl_lightning.training.progress_bar import StepProgressBar
 from rl_lightning.training.saving import install_checkpoint_io
@@ -122,4 +122,5 @@ class Session(Callback):
             n_envs=options.n_eval_envs,
             greedy=options.eval_deterministic,
             step_limit=options.max_eval_episode_steps or step_limit,
+            may_trace=options.compile is not False and self.module.device.type in ("cpu", "cuda"),
         )

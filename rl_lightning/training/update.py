@@ -1,6 +1,7 @@
 """One gradient step on a module's `loss`, taken through Lightning's own backward and step."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class LightningUpdate:
             else contextlib.nullcontext
         )
 
-    def __call__(self, batch: Any) -> list[Tensor]:
+    def __call__(self, batch: Any) -> Sequence[Tensor]:
         loss = loss_of(self._module, batch)
         self.names, (report, *errors) = report_of(loss)
 

@@ -1,0 +1,89 @@
+"""What the normalisers are yet to be told of the steps that this rank has taken."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rl_lightning.experience.collector import Step
+from rl_lightning.policies.normalizers import Moments, ReturnSummary
+from rl_lightning.policies.policy import Policy
+
+_ROWS_WORTH_A_SUMMARY = 256
+
+
+class Summary(NamedTuple):
+    observations: dict[str, Moments]
+    returns: ReturnSummary | None
+
+    def show_to(self, policy: Policy) -> None:
+        for name, moments in self.observations.items():
+            policy.encoder.normalizers[name].observe(moments)
+        if self.returns is not None:
+            policy.reward_scale.observe(self.returns)
+
+
+class PendingStatistics:
+    def __init__(self, policy: Policy, n_envs: int, gamma: float | None) -> None:
+        """`gamma` discounts the returns that measure the rewards' size, if those are scaled."""
+        self._layout = policy.layout
+        self._gamma = gamma
+        self._observations: dict[str, list[np.ndarray]] = {
+            name: [] for name in policy.encoder.normalizers
+        }
+        self._returns: list[float] = []
+        self._running = [0.0] * n_envs
+        self._rows = self._rows_summarized = 0
+
+    def add(self, steps: Sequence[Step]) -> None:
+        if not self._observations and self._gamma is None:
+            return
+        gamma, running, returns = self._gamma, self._running, self._returns
+        for step in steps:
+            self._rows += len(step.stepped)
+            if self._observations:
+                frames = self._layout.newest(step.observations)
+                for name, pending in self._observations.items():
+                    pending.append(step.real_rows(frames[name]))
+            if gamma is not None:
+                for index in step.stepped:
+                    running[index] = gamma * running[index] + step.rewards[index]
+                    returns.append(running[index])
+                for index in step.endings:
+                    running[index] = 0.0
+
+    def take_summary(self, *, may_wait: bool) -> Summary | None:
+        """A few rows move the statistics little, except at first, so they may wait for more."""
+        enough = min(self._rows_summarized, _ROWS_WORTH_A_SUMMARY) if may_wait else 0
+        if self._rows < max(enough, 1):
+            return None
+        summary = Summary(
+            {name: Moments.of(np.concatenate(rows)) for name, rows in self._observations.items()},
+            ReturnSummary.of(np.array(self._returns)) if self._returns else None,
+        )
+        self._observations = {name: [] for name in self._observations}
+        self._returns, self._rows, self._rows_summarized = [], 0, self._rows_summarized + self._rows
+        return summary
+
+    def restart(self, envs: Sequence[int]) -> None:
+        for index in envs:
+            self._running[index] = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "observations": {
+                name: [torch.from_numpy(np.concatenate(rows))] if rows else []
+                for name, rows in self._observations.items()
+            },
+            "returns": list(self._returns),
+            "running": list(self._running),
+            "rows": (self._rows, self._rows_summarized),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._observations = {
+            name: [each.numpy() for each in rows] for name, rows in state["observations"].items()
+        }
+        self._returns, self._running = state["returns"], state["running"]
+        self._rows, self._rows_summarized = state["rows"]
