@@ -270,7 +270,11 @@ def test_reinforce_weights_each_action_by_its_return(options, weights):
         constant(module.policy.critic, 2.0)
     last = torch.tensor([False, False, True])
     episode = blank_transitions(module.policy, 3)._replace(
-        rewards=torch.ones(3), actions=torch.tensor([0, 1, 1]), terminated=last, ends=last
+        rewards=torch.ones(3),
+        actions=torch.tensor([0, 1, 1]),
+        terminated=last,
+        ends=last,
+        last_observations=blank_transitions(module.policy, 1).observations,
     )
     entropy = -(0.25 * np.log(0.25) + 0.75 * np.log(0.75))
     expected = -np.mean(np.log([0.25, 0.75, 0.75]) * weights) - 0.5 * entropy

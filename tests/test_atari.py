@@ -22,7 +22,7 @@ def test_replay_sees_lives_and_clipped_rewards_and_the_log_sees_the_game(switche
     module = fit(
         small("dqn", ThreeLives, train_freq=6, total_timesteps=12, learning_starts=0, **options)
     )
-    game = module.replay.read(np.arange(6, 12), gamma=1)
+    game = module.replay.read(np.arange(1, 12, 2), gamma=1)  # The second environment.
     assert game.observations["observation"].flatten().tolist() == [0, 1, 2, 3, 4, 5]
     assert game.rewards.tolist() == [0, 1 if switched_on else 5] * 3
     assert game.discounts.tolist() == ([1, 0] * 3 if switched_on else [1] * 5 + [0])

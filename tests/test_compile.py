@@ -4,6 +4,7 @@ A build takes many seconds, so the tests keep to a few networks, and one worker 
 """
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from helpers import (
     assert_same_run,
     curves,
     fit,
+    learning_curves,
     quiet_fit,
     small,
 )
@@ -26,7 +28,7 @@ from torch import nn
 from toy_envs import Recall
 
 from rl_lightning import PPOModule
-from rl_lightning.training import compiler
+from rl_lightning.training import compiler, inductor
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++"),
@@ -124,7 +126,7 @@ def test_another_constant_in_the_loss_is_another_build(monkeypatch):
     keys = []
 
     def only_note_keys(programs):
-        keys.append(compiler._cache_path(programs["Updating"]))
+        keys.append(inductor.inspect(programs["Updating"])[0])
         return {}
 
     monkeypatch.setattr(compiler, "compile_programs", only_note_keys)
@@ -204,14 +206,20 @@ def test_what_cannot_compile_runs_eagerly_and_says_so(changes, arguments, reason
     assert module.num_updates > 0
 
 
-def test_without_a_compiler_even_a_warm_cache_is_not_used(monkeypatch, capsys):
+@pytest.mark.parametrize("case", CASES)
+def test_without_a_compiler_a_trace_gives_the_eager_bits_even_with_a_warm_cache(
+    case, monkeypatch, capsys
+):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    module = quiet_fit(build("dqn", compile=True))
-    assert "Training eagerly, because there is no C++ compiler" in capsys.readouterr().out
-    assert_same(module.state_dict(), quiet_fit(build("dqn")).state_dict())
+    traced = fit(build(case, compile=True), default_root_dir="traced")
+    printed = capsys.readouterr().out
+    assert "There is no C++ compiler" in printed
+    assert f"with traced acting{'.' if case == 'reinforce' else ' and updates'}" in printed
+    assert_same(traced.state_dict(), fit(build(case)).state_dict())
+    assert learning_curves("traced" / RUN) == learning_curves()
 
 
-@pytest.mark.parametrize(("total_timesteps", "compiles"), [(600, False), (10**6, True)])
-def test_auto_decides_from_the_planned_work(total_timesteps, compiles, capsys):
-    quiet_fit(build("dqn", compile="auto", total_timesteps=total_timesteps), max_steps=1)
-    assert ("compiled" in capsys.readouterr().out) == compiles
+@pytest.mark.parametrize(("steps", "method"), [(600, None), (10**4, "traced"), (10**6, "compiled")])
+def test_auto_decides_from_the_planned_work(steps, method, capsys):
+    quiet_fit(build("dqn", compile="auto", total_timesteps=steps), max_steps=1)
+    assert re.findall(r"Training with (\w+)", capsys.readouterr().out) == [method] * bool(method)

@@ -21,7 +21,7 @@ def test_all_paths_agree(case, capsys):
     listener = SeesEveryStep()
     stock = fit(build(case), callbacks=[listener], default_root_dir="stock", **CUDA)
     graphed = fit(build(case, compile=True), **CUDA)
-    expected = "compiled acting." if case == "reinforce" else "compiled acting and updates"
+    expected = "captured acting." if case == "reinforce" else "captured acting and updates"
     assert expected in capsys.readouterr().out
     torch.testing.assert_close(graphed.state_dict(), stock.state_dict(), atol=1e-4, rtol=1e-4)
     assert graphed.num_updates == listener.steps
@@ -45,7 +45,7 @@ def test_a_cnn_resumes_bit_for_bit(algorithm, capsys):
     fit(module(), default_root_dir="unbroken", **CUDA)
     fit(module(), callbacks=[StopAt(250)], **CUDA)
     fit(module(), LAST, **CUDA)
-    assert capsys.readouterr().out.count("compiled acting and updates") == 3
+    assert capsys.readouterr().out.count("captured acting and updates") == 3
     assert_same_run(RUN, "unbroken" / RUN)
 
 

@@ -7,9 +7,21 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import ALGORITHMS, assert_same, curves, fit, quiet_fit, small
+from helpers import (
+    ALGORITHMS,
+    LAST,
+    RUN,
+    StopAt,
+    assert_same,
+    assert_same_run,
+    curves,
+    fit,
+    quiet_fit,
+    small,
+)
 from toy_envs import Counter, Masked, MaskedByMethod
 
+from rl_lightning.envs.factory import native_vector_factory
 from rl_lightning.errors import EnvError
 
 
@@ -72,11 +84,11 @@ def test_rollouts_hold_real_steps_in_order(algorithm, mode):
     quiet_fit(module)
     assert sum(len(block.actions) for block in blocks) == module.num_timesteps
     for block in blocks:
-        before, after = block.observations["observation"], block.next_observations["observation"]
-        assert (after == before + 1).all()
-        assert (before[1:] == after[:-1])[~block.ends[:-1]].all()
+        before, last = block.observations["observation"], block.last_observations["observation"]
+        assert (last == before[block.ends] + 1).all()
+        assert (before[1:] == before[:-1] + 1)[~block.ends[:-1]].all()
         if algorithm == "reinforce":
-            assert sorted(after[block.ends, 0].tolist()) == [2, 3, 5]
+            assert sorted(last[:, 0].tolist()) == [2, 3, 5]
             assert len(before) == 10
 
 
@@ -87,6 +99,29 @@ def test_a_native_vector_environment_trains_and_is_left_open():
     assert (held.rewards == 1).all()  # The step that only resets pays 0.
     assert module.progress.last_evaluation > 0
     assert not env.closed
+
+
+def test_whole_episodes_of_many_cartpoles_are_vectorised_and_resume_exactly(monkeypatch):
+    def build():
+        return small("reinforce", n_envs=16, episodes_per_update=16, total_timesteps=1500)
+
+    monkeypatch.delattr("rl_lightning.envs.source.LocalEnvs.step")
+    monkeypatch.setattr("rl_lightning.envs.source._NATIVE_FROM", 2)
+    fit(build(), default_root_dir="unbroken")
+    fit(build(), callbacks=[StopAt(500)])
+    fit(build(), LAST)
+    assert_same_run(RUN, "unbroken" / RUN)
+    assert curves()["train/episode_return"] == curves()["train/episode_length"]
+
+
+def test_gymnasiums_two_cartpoles_move_alike():
+    single, native = gymnasium.make("CartPole-v1"), native_vector_factory("CartPole-v1", {})(1)
+    single.reset(seed=0), native.reset(seed=0)
+    for _ in range(500):
+        action = int(single.unwrapped.state @ [0.1, 0.3, 3, 1] > 0)
+        own, other = single.step(action)[:4], native.step(np.array([action]))[:4]
+        assert np.hstack(own) == pytest.approx(np.hstack([each[0] for each in other]), abs=1e-5)
+    assert own[3]
 
 
 def test_replayed_stacks_are_those_that_the_policy_saw():

@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import quiet_fit, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from toy_envs import Counter
 
+from rl_lightning.envs.batch import Ending
 from rl_lightning.envs.layout import Layout
+from rl_lightning.experience.collector import Step
 from rl_lightning.experience.priorities import Priorities
 from rl_lightning.experience.replay import ReplayBuffer
-from rl_lightning.experience.transitions import Transitions
 
 
 class Player:
@@ -28,7 +31,7 @@ class Player:
 
     def play(self, steps):
         """Each step is an environment, and how the step ends."""
-        start = len(self.rows)
+        played = []
         for env, ending in steps:
             before = self.inputs.pop(env, None) or self.layout.first_inputs(self.frame())
             after = self.layout.next_inputs(before, self.frame(), None)
@@ -43,14 +46,15 @@ class Player:
                 self.inputs[env], self.newest[env] = after, row
             self.rows.append(row)
 
-        def column(key):
-            values = [row[key] for row in self.rows[start:]]
-            if isinstance(values[0], dict):
-                return {name: np.concatenate([each[name] for each in values]) for name in values[0]}
-            return np.array(values)
+            def in_its_row(inputs, env=env):
+                others = self.layout.blank_inputs(env)
+                return {name: np.concatenate([others[name], inputs[name]]) for name in inputs}
 
-        keys = ("before", "number", "number", "after", "terminated", "resets", "resets", "env")
-        self.replay.add(Transitions(*map(column, keys)))
+            numbers = [-1] * env + [row["number"]]
+            endings = {env: Ending(row["terminated"], {})} if row["resets"] else {}
+            outcome = (in_its_row(after), endings, [env], [env] * (ending == "life"))
+            played.append(Step(in_its_row(before), np.array(numbers), numbers, *outcome))
+        self.replay.add(played)
 
     def cut(self, env):
         self.replay.cut([env])
@@ -119,6 +123,16 @@ def test_three_step_returns_never_cross_a_reset(ending, rewards, discounts):
     held = player.everything(0.9, n_steps=3)
     assert held.rewards[:4].tolist() == pytest.approx(rewards)
     assert held.discounts[:4].tolist() == pytest.approx(discounts)
+
+
+@pytest.mark.parametrize("capacity", [1, 2, 3, 7])
+def test_more_environments_than_rows(capacity):
+    options = dict(n_envs=5, buffer_size=capacity, batch_size=1, frame_stack=2, train_freq=1)
+    replay = quiet_fit(small("dqn", lambda: Counter(9), total_timesteps=15, **options)).replay
+    held = replay.read(np.arange(capacity), 1)
+    before, after = held.observations["observation"], held.next_observations["observation"]
+    assert sorted(before[:, 1, 0].tolist()) == [1, 1, 2, 2, 2, 2, 2][-capacity:]
+    assert (after == before + 1).all()
 
 
 def test_a_stack_of_four_atari_frames_takes_at_most_7200_bytes():

@@ -37,6 +37,7 @@ class RLModule(LightningModule, ABC):
     coefficient_names: ClassVar[tuple[str, ...]] = ()
     """Options that `loss` reads as tensors, from `self.coefficients`."""
     adam_epsilon: ClassVar[float] = 1e-8
+    plays_whole_episodes: ClassVar[bool] = False
 
     own_arguments: dict[str, Any] | None
     """The arguments of a subclass's own `__init__`, if it has one."""

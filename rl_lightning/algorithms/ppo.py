@@ -119,9 +119,8 @@ class PPOModule(RLModule):
 
     @torch.no_grad()
     def to_batch(self, rollout: Transitions) -> PPOBatch:
-        """The weights have not moved since the rollout, so one pass now scores all its steps."""
         gamma, policy = self.options.gamma, self.policy
-        log_probs, values = policy.score(rollout.observations, rollout.actions)
+        log_probs, values = self._score(rollout)
         next_values = values.roll(-1)
         next_values[rollout.ends] = policy.values(rollout.last_observations)
         targets = td_targets(
@@ -181,6 +180,15 @@ class PPOModule(RLModule):
         return Workload(
             steps / options.n_steps * options.n_epochs * batches, steps, self._batch_rows()
         )
+
+    def _score(self, rollout: Transitions) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and values. The weights have not moved since the rollout.
+
+        Acting's own will do, except in mixed precision and before the normalisers are first set.
+        """
+        if rollout.scores.numel() and self.num_updates and self.trainer.precision == "32-true":
+            return rollout.scores[:, 0], rollout.scores[:, 1]
+        return self.policy.score(rollout.observations, rollout.actions)
 
     def _minibatches(self, rows: PPOBatch) -> Iterator[PPOBatch]:
         """Shuffles sequences of consecutive rows. Without memory, a sequence is one row."""

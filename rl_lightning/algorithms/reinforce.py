@@ -65,6 +65,7 @@ class REINFORCEModule(RLModule):
 
     options_class = REINFORCEOptions
     coefficient_names = ("ent_coef", "vf_coef")
+    plays_whole_episodes = True
     options: REINFORCEOptions
     policy: ActorCritic
 

@@ -54,6 +54,14 @@ def env_factory(
     return functools.partial(_build, create, wrap)
 
 
+def native_vector_factory(env: Any, kwargs: Mapping[str, Any]) -> Callable[[int], Any] | None:
+    """Only Gymnasium's own classic tasks are known to behave alike in both forms."""
+    spec = gymnasium.registry.get(env) if isinstance(env, str) else None
+    if kwargs or not str(spec and spec.vector_entry_point).startswith("gymnasium.envs.classic"):
+        return None
+    return functools.partial(gymnasium.make_vec, env, vectorization_mode="vector_entry_point")
+
+
 def _copy(env: Any) -> Any:
     try:
         return copy.deepcopy(env)

@@ -11,12 +11,14 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs, read_mask, reset_env
-from rl_lightning.envs.factory import env_factory
+from rl_lightning.envs.factory import env_factory, native_vector_factory
 from rl_lightning.envs.layout import Layout
 from rl_lightning.envs.spaces import check_action_space, choice_counts
 from rl_lightning.envs.vector import AnyVectorEnv, VectorEnvs, check_last_observations, read_masks
 from rl_lightning.envs.workers import WorkerEnvs
 from rl_lightning.errors import EnvError, OptionError
+
+_NATIVE_FROM = 16  # Environments. Fewer step quicker one by one.
 
 
 class EnvSource:
@@ -33,6 +35,7 @@ class EnvSource:
         self._ready: AnyVectorEnv | None = None
         spec = None if wrappers else atari.find_spec(env)
         self._atari = None if spec is None else atari.game_settings(spec, kwargs)
+        self._make_native = None if wrappers or info_keys else native_vector_factory(env, kwargs)
         if isinstance(env, VectorEnv):
             if kwargs or wrappers:
                 raise OptionError("env_kwargs and wrappers cannot apply to a ready vector env.")
@@ -48,8 +51,16 @@ class EnvSource:
         """Whether there can be environments beside those that train."""
         return self._make is not None
 
-    def open(self, size: int, n_workers: int = 0, *, spare: bool = False) -> EnvBatch:
-        """`size` environments, unless the user's vector environment has a size of its own."""
+    def open(
+        self, size: int, n_workers: int = 0, *, spare: bool = False, whole_episodes: bool = False
+    ) -> EnvBatch:
+        """`size` environments, unless the user's vector environment has a size of its own.
+
+        With `whole_episodes`, no checkpoint finds one in progress, so they need no seeds of their
+        own, and Gymnasium's vectorised version of the task can serve.
+        """
+        if self._make_native and whole_episodes and size >= _NATIVE_FROM and not n_workers:
+            return VectorEnvs(self._make_native(size), self.layout, (), owned=True)
         if n_workers and self.vector_size:
             raise OptionError("n_workers cannot apply to a vector environment. Use AsyncVectorEnv.")
         if self._ready is not None and not spare:

@@ -49,7 +49,7 @@ class VectorEnvs(EnvBatch):
             self._members = env.unwrapped.envs
             self._members[:] = map(_CopyLastObservation, self._members)
         self._ended = np.zeros(self.size, bool)
-        self._observations: list[Any] = []
+        self._observations: Any = []
         self._masks: list[Any] = []
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
@@ -62,16 +62,19 @@ class VectorEnvs(EnvBatch):
     def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
         results = self._env.step(actions.astype(self._env.single_action_space.dtype))
         observations, rewards, terminated, truncated, infos = results
-        stepped = [index for index in active if not self._ended[index]]
+        was_over = self._ended.tolist()
+        stepped = [index for index in active if not was_over[index]]
         ended = np.logical_or(terminated, truncated)
         self._take(observations, infos)
         if MASK in infos and not self._layout.mask_groups:
             refuse_late_mask(0, self._env.single_action_space)
 
-        last_observations, last_masks = list(self._observations), list(self._masks)
         same_step = self._mode is AutoresetMode.SAME_STEP
+        last_observations, last_masks = self._observations, self._masks
+        if same_step:
+            last_observations, last_masks = list(last_observations), list(last_masks)
         endings = {}
-        for index in filter(ended.__getitem__, stepped):
+        for index in filter(ended.tolist().__getitem__, stepped):
             last_info = _member_info(infos.get("final_info", {}) if same_step else infos, index)
             report = read_report(index, last_info, self._info_keys)
             endings[index] = Ending(bool(terminated[index]), report)
@@ -92,7 +95,9 @@ class VectorEnvs(EnvBatch):
             self._env.close()
 
     def _take(self, observations: Any, infos: Mapping[str, Any]) -> None:
-        self._observations = list(iterate(self._env.observation_space, observations))
+        is_array = isinstance(observations, np.ndarray)  # Its rows are the members' already.
+        space = self._env.observation_space
+        self._observations = observations if is_array else list(iterate(space, observations))
         masked = self._layout.mask_groups
         self._masks = read_masks(self._env, infos) if masked else [None] * self.size
 

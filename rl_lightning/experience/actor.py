@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,44 +30,45 @@ class Actor:
         self._noise = self._buffer(np.zeros((rows, *policy.noise_shape), np.float32))
         self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
         self._noise_view = self._noise.numpy()
-        self._output_views: list[np.ndarray] = []
+        self._output_views: list[np.ndarray | None] = []
         self.runner: Callable[[list[Tensor]], object] | None = None
         """If set, it stands in for `choose_into(*buffers)`."""
 
-    def __call__(
-        self, inputs: Arrays, noise: np.ndarray | float
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def __call__(self, inputs: Arrays, noise: np.ndarray | float) -> list[Any]:
+        """The fields of the policy's `Choice`, as arrays."""
         for name, view in self._input_views:
             view[...] = inputs[name]
         self._noise_view[...] = noise
         if self.runner is None:
-            outputs = self._choose_eagerly()
-        else:
-            self.runner([])
-            if self._on_cuda:
-                torch.cuda.current_stream().synchronize()
-            outputs = [view.copy() for view in self._output_views]
-        return outputs[0], outputs[1], outputs[2] if len(outputs) > 2 else None
+            return self._choose_eagerly()
+        self.runner([])
+        if self._on_cuda:
+            torch.cuda.current_stream().synchronize()
+        return [view if view is None else view.copy() for view in self._output_views]
 
     def allocate_buffers(self) -> list[Tensor]:
         """The arguments of `choose_into`, which this actor reads and writes from now on."""
-        outputs = [self._buffer(array) for array in self._choose_eagerly()]
-        self._output_views = [tensor.numpy() for tensor in outputs]
-        return [*self._inputs.values(), self._noise, *outputs]
+        outputs = [part if part is None else self._buffer(part) for part in self._choose_eagerly()]
+        self._output_views = [part if part is None else part.numpy() for part in outputs]
+        return [
+            *self._inputs.values(),
+            self._noise,
+            *(part for part in outputs if part is not None),
+        ]
 
     def choose_into(self, *buffers: Tensor) -> list[Tensor]:
         """The form to compile. Writing into buffers is cheaper than returning new tensors."""
         noise, *outputs = buffers[len(self._inputs) :]
         choice = self._choose(dict(zip(self._inputs, buffers, strict=False)), noise)
-        for output, value in zip(outputs, choice, strict=False):
-            assert value is not None
-            output.copy_(value, non_blocking=self._on_cuda)
+        parts = [part for part in choice if part is not None]
+        for output, part in zip(outputs, parts, strict=True):
+            output.copy_(part, non_blocking=self._on_cuda)
         return [noise]  # A program must return something.
 
-    def _choose_eagerly(self) -> list[np.ndarray]:
+    def _choose_eagerly(self) -> list[Any]:
         with torch.inference_mode():
             choice = self._choose(self._inputs, self._noise)
-        return [part.cpu().numpy() for part in choice if part is not None]
+        return [part if part is None else part.cpu().numpy() for part in choice]
 
     def _choose(self, inputs: dict[str, Tensor], noise: Tensor) -> Choice:
         if self._device.type != "cpu":

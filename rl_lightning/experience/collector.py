@@ -15,8 +15,8 @@ from rl_lightning.experience.episode_log import EpisodeLog
 ENDLESS_STEPS = 10_000
 """Where evaluation cuts an episode, if the environment has no time limit."""
 
-Act = Callable[[Arrays], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
-"""From a policy's inputs to the three arrays of its `Choice`."""
+Act = Callable[[Arrays], Sequence[Any]]
+"""From a policy's inputs to the fields of its `Choice`, as arrays."""
 
 
 class Episode(NamedTuple):
@@ -40,6 +40,7 @@ class Step(NamedTuple):
     stepped: Sequence[int]
     """The environments whose rows are real."""
     lives_lost: Sequence[int]
+    scores: np.ndarray | None = None
 
     def real_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows if len(self.stepped) == len(rows) else rows[self.stepped]
@@ -129,7 +130,7 @@ class Collector:
             self._log.load_state_dict(state["log"])
 
     def _step(self, inputs: Arrays, act: Act, active: list[int]) -> Step:
-        actions, env_actions, memory = act(inputs)
+        actions, env_actions, memory, scores = act(inputs)
         self.total_steps += 1
         try:
             outcome = self._envs.step(env_actions, active)
@@ -147,7 +148,7 @@ class Collector:
         log.record(env_actions, rewards, stepped)
         for index, ending in endings.items():
             self.finished.append(Episode(log.scores[index], log.lengths[index], ending.report))
-        return Step(inputs, actions, rewards, next_inputs, endings, stepped, lives_lost)
+        return Step(inputs, actions, rewards, next_inputs, endings, stepped, lives_lost, scores)
 
     def _cut_long_episodes(self, step: Step, limit: float) -> list[int]:
         log = self._log

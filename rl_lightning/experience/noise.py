@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Draw = Callable[[np.random.Generator, np.ndarray], np.ndarray]
-"""From a generator, and the run's step count at some steps, to noise `[steps, environments, ...]`."""
+"""From a generator, and the run's count at each of some steps, to `[steps, environments, ...]`."""
 
 _MAX_STEPS = 256
 _MAX_NUMBERS = 2**16

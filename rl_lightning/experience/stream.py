@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rl_lightning import seeding
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.layout import Arrays
@@ -87,7 +85,7 @@ class ExperienceStream:
         self.shuffling.bit_generator.state = state["shuffling"]
         self._statistics.load_state_dict(state["statistics"])
 
-    def _act(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _act(self, inputs: Arrays) -> list[Any]:
         return self.actor(inputs, self._noise.take())
 
     def _collect(self, pending: Iterable[Step], for_replay: bool) -> list[Step]:

@@ -26,6 +26,8 @@ class Transitions(NamedTuple):
     """The next row does not follow on from this one, for whatever reason."""
     last_observations: dict[str, Tensor]
     """Only for the rows that `ends` marks: what followed, and never the next episode's start."""
+    scores: Tensor
+    """Those of each `Choice`. It has no columns if the policy gave none."""
 
 
 def join(steps: Sequence[Step]) -> Transitions:
@@ -44,6 +46,7 @@ def join(steps: Sequence[Step]) -> Transitions:
         flat = grid.flatten(0, 1)
         return flat if len(real) == len(flat) else flat.index_select(0, real)
 
+    scores = [step.scores for step in steps if step.scores is not None]
     names, last = steps[0].observations, np.argwhere(ends).tolist()
     return Transitions(
         {name: rows(_stack([step.observations[name] for step in steps], 1)) for name in names},
@@ -55,6 +58,7 @@ def join(steps: Sequence[Step]) -> Transitions:
             name: _stack([steps[time].next_observations[name][index] for index, time in last], 0)
             for name in names
         },
+        rows(_stack(scores, 1) if scores else torch.empty(size, count, 0)),
     )
 
 
@@ -62,8 +66,8 @@ def blank_transitions(policy: Policy, rows: int) -> Transitions:
     """Rows of the shapes and types that `join` gives, to compile against."""
     inputs = policy.layout.blank_inputs(rows)
     actions = Actor(policy, rows)(inputs, 0.0)[0]
-    columns = (inputs, actions, np.zeros(rows, np.float32), *np.ones((2, rows), bool), inputs)
-    blank = Transitions(*columns)  # type: ignore[arg-type]
+    rewards, flags = np.zeros(rows, np.float32), np.ones(rows, bool)
+    blank = Transitions(inputs, actions, rewards, flags, flags, inputs, np.empty((rows, 0)))  # type: ignore[arg-type]
     return map_columns(lambda column: torch.tensor(column, device=policy.device), blank)
 
 

@@ -34,8 +34,12 @@ class ActorCritic(Policy):
 
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
         features, memory = self._features(inputs)
-        actions = self.head.choose(self.actor(features), noise, inputs.get(MASK))
-        return Choice(actions, self.head.to_env(actions), memory)
+        outputs, mask, scores = self.actor(features), inputs.get(MASK), None
+        actions = self.head.choose(outputs, noise, mask)
+        if self.encoder.is_deep and self.critic is not None:
+            log_probs = self.head.distribution(outputs, mask).log_prob(actions)
+            scores = torch.stack([log_probs, self.critic(features)[:, 0]], dim=1)
+        return Choice(actions, self.head.to_env(actions), memory, scores)
 
     def evaluate(
         self, inputs: Tensors, continues: Tensor | None = None

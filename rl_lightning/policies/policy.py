@@ -71,6 +71,8 @@ class Choice(NamedTuple):
     env_actions: Tensor
     """As the environment takes them."""
     memory: Tensor | None = None
+    scores: Tensor | None = None
+    """Log-probability and value, `[rows, 2]`, if a second pass for them would cost much."""
 
 
 class Policy(nn.Module, ABC):

@@ -40,7 +40,7 @@ class GreedyPolicy(nn.Module):
             inputs[MASK] = action_mask
         if memory is not None:
             inputs[MEMORY] = memory
-        _, actions, next_memory = policy(inputs, torch.zeros(rows, *policy.noise_shape))
+        _, actions, next_memory, _ = policy(inputs, torch.zeros(rows, *policy.noise_shape))
         space = policy.spec.action_space
         if isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating):
             actions = actions.long()

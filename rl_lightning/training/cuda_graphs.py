@@ -10,7 +10,7 @@ _WARM_UP_RUNS = 2  # cuDNN and cuBLAS set themselves up at first use, which cann
 
 
 def capture(program: Program) -> Runner:
-    """The graph works on the memory of the program's state and examples. Inputs are copied there."""
+    """The graph works on the program's own state and examples. Inputs are copied into those."""
     _, program = inductor.inspect(program)
     tensors = [tensor.detach() for tensor in (*program.state, *program.inputs)]
     originals, graph, stream = program.copies(), torch.cuda.CUDAGraph(), torch.cuda.Stream()

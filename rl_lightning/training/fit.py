@@ -153,7 +153,9 @@ class Fit(Session):
     def _start_training(self) -> None:
         module, stream, options = self.module, self.module.stream, self.module.options
         self._block_began = self.progress.timesteps
-        envs = module.env_source.open(module.n_envs, options.n_workers)
+        envs = module.env_source.open(
+            module.n_envs, options.n_workers, whole_episodes=module.plays_whole_episodes
+        )
         self.cleanup.callback(stream.detach)
         lost = stream.attach(envs)
         if self.state.replay is not None:

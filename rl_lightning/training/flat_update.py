@@ -92,15 +92,15 @@ class FlatUpdate:
             }
             batch = with_columns(example, rest[len(others) :])
 
-            def differentiate() -> tuple[Loss, Tensor]:
+            def learn() -> Loss:
                 with _watch_reads(self._module, self._numbers_read):
                     loss = loss_of(self._module, batch)
-                return loss, self._gradients(loss, list(weights.values()))
+                gradients = self._gradients(loss, list(weights.values()))
+                (self._fused_step if fused else self._plain_step)(old, gradients, rate, loss.veto)
+                return loss
 
             stand_ins = weights | dict(zip(others, rest, strict=False))
-            loss, gradients = call_with_state(self._module, stand_ins, differentiate)
-            (self._fused_step if fused else self._plain_step)(old, gradients, rate, loss.veto)
-            return self._report(loss)
+            return self._report(call_with_state(self._module, stand_ins, learn))
 
         return Program(
             step, [*self._flat, self._rate, *others.values()], columns(example), any_rows
@@ -123,23 +123,30 @@ class FlatUpdate:
 
     def _gradients(self, loss: Loss, weights: list[Tensor]) -> Tensor:
         parts = torch.autograd.grad(loss.value, weights, materialize_grads=True)
-        gradients = torch.cat([part.reshape(-1) for part in parts])
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    def _excess(self, gradients: Tensor) -> Tensor | None:
+        """What clipping divides the gradients by."""
         if self._module.options.max_grad_norm is None:
-            return gradients
-        max_norm = self._module.coefficients.max_grad_norm
-        return gradients * (max_norm / (torch.linalg.vector_norm(gradients) + 1e-6)).clamp(max=1)
+            return None
+        norm = torch.linalg.vector_norm(gradients)
+        return ((norm + 1e-6) / self._module.coefficients.max_grad_norm).clamp(min=1)
 
     def _fused_step(
         self, flat: Sequence[Tensor], gradients: Tensor, rate: Tensor, veto: Tensor | None
     ) -> None:
-        # `found_inf` is how loss scaling has a step skipped, with no wait for the device.
-        self._adam(
-            flat, gradients, lr=rate, fused=True, found_inf=None if veto is None else veto.float()
-        )
+        # The kernel's arguments for loss scaling serve to clip and to veto, in the same pass.
+        scaling = {
+            "grad_scale": self._excess(gradients),
+            "found_inf": None if veto is None else veto.float(),
+        }
+        self._adam(flat, gradients, lr=rate, fused=True, **scaling)
 
     def _plain_step(
         self, flat: Sequence[Tensor], gradients: Tensor, rate: Tensor, veto: Tensor | None
     ) -> None:
+        if (excess := self._excess(gradients)) is not None:
+            gradients = gradients * excess.reciprocal()
         new = [tensor.clone() for tensor in flat]
         # `differentiable` selects the branch that keeps the step count and the rate in tensors.
         self._adam(new, gradients, lr=rate, differentiable=True)

@@ -1,12 +1,10 @@
 """One call of a Trainer on a module: its ranks, its threads and its evaluations."""
 
 import contextlib
-import gc
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.strategies import DDPStrategy
@@ -17,7 +15,7 @@ from rl_lightning.console import say
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.collector import ENDLESS_STEPS, Episode
 from rl_lightning.ranks import Ranks
-from rl_lightning.training import lightning_internals, resume, trainer_setup
+from rl_lightning.training import host, lightning_internals, resume, trainer_setup
 from rl_lightning.training.acceleration import is_small
 from rl_lightning.training.curves import episode_figures
 from rl_lightning.training.evaluation import Evaluator, Score
@@ -57,11 +55,10 @@ class Session(Callback):
         install_checkpoint_io(trainer)
         trainer_setup.check_settings(trainer)
         if is_small(self.module.policy, self.module.workload()):
-            self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-        if not gc.get_freeze_count():  # Each full collection would walk all of torch again.
-            gc.freeze()
-            self.cleanup.callback(gc.unfreeze)
+            self.cleanup.enter_context(host.threads(1))
+        else:
+            self.cleanup.enter_context(host.freed_memory_kept())
+        self.cleanup.enter_context(host.old_objects_frozen())
         self.checkpoint_path = lightning_internals.checkpoint_to_load()
         if self.checkpoint_path is not None:
             self.check_checkpoint(self.checkpoint_path)
@@ -116,7 +113,7 @@ class Session(Callback):
         step_limit = math.inf if source.time_limit else ENDLESS_STEPS
         return Evaluator(
             self.module.policy,
-            lambda size: source.open(size, options.n_workers, spare=True),
+            lambda size: source.open(size, options.n_workers, spare=True, whole_episodes=True),
             self.state.ranks,
             n_episodes=options.n_eval_episodes,
             n_envs=options.n_eval_envs,
