@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from helpers import LAST, StopAt, assert_same, curves, essence, fit, quiet_fit, small
-from toy_envs import ThreeLives
+from toy_envs import Counter, ThreeLives
 
 from rl_lightning import DQNModule
 from rl_lightning.envs.source import EnvSource
@@ -77,8 +77,10 @@ def test_threaded_games_play_as_single_ones_do():
     assert sum(len(getattr(each, "endings", ())) for each in seen) >= 2
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
-def test_an_atari_run_resumes_bit_for_bit(algorithm, capsys):
+@pytest.mark.parametrize(("algorithm", "steps_per_seed"), [("dqn", 1000), ("ppo", 100)])
+def test_an_atari_run_resumes_bit_for_bit(algorithm, steps_per_seed, capsys, monkeypatch):
+    monkeypatch.setattr("rl_lightning.envs.atari.STEPS_PER_SEED", steps_per_seed)
+
     def build():
         options = dict(net_arch=None, eval_freq=0, total_timesteps=640, batch_size=8)
         more = dict(train_freq=16) if algorithm == "dqn" else dict(n_epochs=1, batch_size=32)
@@ -88,6 +90,29 @@ def test_an_atari_run_resumes_bit_for_bit(algorithm, capsys):
     assert fit(build(), callbacks=[StopAt(540)]).progress.episodes > 0
     fit(build(), LAST)
     assert "could not replay" not in capsys.readouterr().out
+    assert_same(essence(LAST), essence("unbroken" / LAST))
+
+
+class Wanders(Counter):
+    """Its random stream runs on from one episode to the next, and decides their lengths."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.integers(1, 6)
+        return result
+
+
+@pytest.mark.parametrize("stop", range(100, 132, 4))
+def test_episodes_that_share_a_seed_resume_from_any_step(stop, monkeypatch):
+    def build():
+        return small("ppo", Wanders, n_steps=2, n_epochs=1, total_timesteps=160, eval_freq=0)
+
+    monkeypatch.setattr(
+        "rl_lightning.envs.batch.LocalEnvs.steps_per_seed", property(lambda _: 9, lambda *_: None)
+    )
+    fit(build(), default_root_dir="unbroken")
+    fit(build(), callbacks=[StopAt(stop)])
+    fit(build(), LAST)
     assert_same(essence(LAST), essence("unbroken" / LAST))
 
 

@@ -29,7 +29,7 @@ from rl_lightning.envs.layout import MASK
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.datasets import ReplayDataset, Round
-from rl_lightning.experience.replay import ReplayBuffer, SampleRoom
+from rl_lightning.experience.replay import ReplayBuffer, Sample, SampleRoom
 from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.policy import PolicySpec
@@ -188,17 +188,12 @@ class DQNModule(RLModule):
         )
 
     def learn(self, rounds: Iterator[Round]) -> None:
-        room, priorities = (
-            SampleRoom(self.policy.layout, self.options.batch_size),
-            self.replay.priorities,
-        )
+        room = SampleRoom(self.policy.layout, self.options.batch_size)
         for batches in rounds:
             self.target_sync.on_steps_collected(self.progress)
             if self._is_warm():
                 for rows in itertools.islice(batches, self._updates_per_round()):
-                    errors = self.update(self._read_batch(rows, self.stream.shuffling, room)).errors
-                    if errors is not None and priorities is not None:
-                        priorities.update(rows, errors.cpu().numpy())
+                    self._learn_from(rows, room)
             if self.session.block_is_full():
                 break
 
@@ -242,7 +237,8 @@ class DQNModule(RLModule):
         return values
 
     def example_batch(self, rows: int) -> DQNBatch:
-        return self._read_batch(np.zeros(rows, np.int64), np.random.default_rng(0))
+        blank = SampleRoom(self.policy.layout, rows).tensors
+        return self._to_batch(blank, np.ones(rows), np.random.default_rng(0))
 
     def workload(self) -> Workload:
         options = self.options
@@ -251,17 +247,26 @@ class DQNModule(RLModule):
         updates = learning * steps / options.train_freq * self._updates_per_round()
         return Workload(updates, steps, options.batch_size)
 
-    def _read_batch(
-        self, rows: np.ndarray, source: np.random.Generator, room: SampleRoom | None = None
-    ) -> DQNBatch:
-        options, replay, extras = self.options, self.replay, {}
-        if replay.priorities is not None:
+    def _learn_from(self, rows: np.ndarray, room: SampleRoom) -> None:
+        options, priorities, weights = self.options, self.replay.priorities, None
+        sample = self.replay.read(rows, options.gamma, options.n_steps, room)
+        if priorities is not None:
             beta = self.beta.at(self.num_timesteps / options.total_timesteps)
-            extras["weights"] = torch.from_numpy(replay.priorities.weights(rows, beta)).float()
+            weights = priorities.weights(rows, beta)
+        errors = self.update(self._to_batch(sample, weights, self.stream.shuffling)).errors
+        if priorities is not None and errors is not None:
+            priorities.update(rows, errors.cpu().numpy())
+
+    def _to_batch(
+        self, sample: Sample, weights: np.ndarray | None, source: np.random.Generator
+    ) -> DQNBatch:
+        options, extras = self.options, {}
+        if options.prioritized:
+            extras["weights"] = torch.from_numpy(weights).float()
         if options.noisy:
             shape = (3, 1, self.policy.q_network.noise_size)
             extras["noise"] = torch.from_numpy(source.standard_normal(shape, np.float32))
-        batch = DQNBatch(*replay.read(rows, options.gamma, options.n_steps, room), extras)
+        batch = DQNBatch(*sample, extras)
         if self.device.type == "cpu":
             return batch
         return map_columns(lambda column: column.to(self.device, non_blocking=True), batch)

@@ -23,6 +23,9 @@ from rl_lightning.errors import OptionError, missing_extra
 
 LEARNING_DEFAULTS = {"frame_stack": 4, "clip_rewards": True, "terminal_on_life_loss": True}
 
+STEPS_PER_SEED = 10_000
+"""Seeding reloads the cartridge, which takes as long as 300 steps. A resume replays these steps."""
+
 _OURS_TO_SET = {
     "stack_num": 1,
     "reward_clipping": False,
@@ -81,7 +84,8 @@ class AtariGame(gymnasium.Env[np.ndarray, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         if self._twin is not None:
-            seed = int(self.np_random.integers(2**31)) if seed is None else seed
+            if seed is None and self._screen is None:
+                seed = int(self.np_random.integers(2**31))
             self._screen = self._twin.reset(seed=seed)[0][0, 0]
         frames, infos = self._games.reset(seed=seed)
         return frames[0, 0], {name: values[0] for name, values in infos.items()}
@@ -109,10 +113,11 @@ class AtariEnvs(EnvBatch):
         self._info_keys = info_keys
         self._lives = np.zeros(size, np.int32)
 
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         chosen = np.isin(np.arange(self.size), indices)
         options = None if chosen.all() else {"reset_mask": chosen}
-        frames, infos = self._games.reset(seed=np.array(seeds), options=options)
+        numbers = np.array([-1 if seed is None else seed for seed in seeds])  # -1 keeps the stream.
+        frames, infos = self._games.reset(seed=numbers, options=options)
         self._lives = infos["lives"]
         return {"observation": frames[chosen, 0]}
 

@@ -46,9 +46,11 @@ class EnvBatch(ABC):
     """Whether each environment takes its own seed, so that an episode can be played again."""
     can_pause = True
     """Otherwise environments that are not active step on unseen, until they are reset."""
+    steps_per_seed = 0
+    """Where seeding is slow, an episode gets a new seed only this many steps after the last one."""
 
     @abstractmethod
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         """Starts new episodes, and returns a first observation for each of `indices`."""
 
     @abstractmethod
@@ -74,7 +76,7 @@ class LocalEnvs(EnvBatch):
         self._masks: list[Any] = [None] * self.size
         self._lives: dict[int, Any] = {}
 
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
             env = self._envs[index]
             self._observations[index], info = reset_env(env, seed)
@@ -117,7 +119,7 @@ class LocalEnvs(EnvBatch):
             env.close()
 
 
-def reset_env(env: gymnasium.Env[Any, Any], seed: int) -> tuple[Any, dict[str, Any]]:
+def reset_env(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, dict[str, Any]]:
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvError(f"The environment's reset() did not return (observation, info). {OLD_API}")

@@ -33,8 +33,9 @@ class EnvSource:
     ) -> None:
         self._info_keys = info_keys
         self._ready: AnyVectorEnv | None = None
-        spec = None if wrappers else atari.find_spec(env)
-        self._atari = None if spec is None else atari.game_settings(spec, kwargs)
+        spec = atari.find_spec(env)
+        self._steps_per_seed = 0 if spec is None else atari.STEPS_PER_SEED
+        self._atari = None if spec is None or wrappers else atari.game_settings(spec, kwargs)
         self._make_native = None if wrappers or info_keys else native_vector_factory(env, kwargs)
         if isinstance(env, VectorEnv):
             if kwargs or wrappers:
@@ -61,6 +62,11 @@ class EnvSource:
         """
         if self._make_native and whole_episodes and size >= _NATIVE_FROM and not n_workers:
             return VectorEnvs(self._make_native(size), self.layout, (), owned=True)
+        envs = self._open(size, n_workers, spare)
+        envs.steps_per_seed = self._steps_per_seed
+        return envs
+
+    def _open(self, size: int, n_workers: int, spare: bool) -> EnvBatch:
         if n_workers and self.vector_size:
             raise OptionError("n_workers cannot apply to a vector environment. Use AsyncVectorEnv.")
         if self._ready is not None and not spare:

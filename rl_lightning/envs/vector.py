@@ -52,7 +52,7 @@ class VectorEnvs(EnvBatch):
         self._observations: Any = []
         self._masks: list[Any] = []
 
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         if len(indices) == self.size:
             self._take(*self._env.reset(seed=seeds[0]))
             self._ended[:] = False

@@ -48,7 +48,7 @@ class WorkerEnvs(EnvBatch):
             self.close()
             raise
 
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Arrays:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         asked = []
         for worker in self._workers:
             own = [place for place, index in enumerate(indices) if index in worker.indices]

@@ -72,7 +72,7 @@ class Collector:
             return []
         lost = self._log.replay(envs, self.layout.newest(self._inputs))
         if lost:
-            self._inputs = self._restart(self._inputs, lost)
+            self._inputs = _replace_rows(self._inputs, lost, self._start_episodes(lost))
         return lost
 
     def detach(self) -> None:
@@ -159,10 +159,15 @@ class Collector:
         return cut
 
     def _restart(self, inputs: Arrays, indices: list[int]) -> Arrays:
-        return _replace_rows(inputs, indices, self._start_episodes(indices))
+        """After their episodes have ended."""
+        fresh = self._start_episodes(indices, self._envs.steps_per_seed)
+        return _replace_rows(inputs, indices, fresh)
 
-    def _start_episodes(self, indices: list[int]) -> Arrays:
-        seeds = [int(self._seeds.integers(2**31)) for _ in indices]
+    def _start_episodes(self, indices: list[int], steps_per_seed: int = 0) -> Arrays:
+        seeds = [
+            int(self._seeds.integers(2**31)) if self._log.age(index) >= steps_per_seed else None
+            for index in indices
+        ]
         self._log.begin(indices, seeds)
         try:
             raw = self._envs.reset(indices, seeds)

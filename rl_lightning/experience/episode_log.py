@@ -1,4 +1,4 @@
-"""The episodes in progress, kept as a seed and the actions since, so that they can be replayed.
+"""Each environment's latest seed and the actions since, so that its episode can be played again.
 
 That restores any environment that is deterministic given its seed, with nothing pickled.
 """
@@ -23,13 +23,23 @@ class EpisodeLog:
         self.seeds = [0] * size
         self.scores = [0.0] * size
         self.lengths = [0] * size
+        self._earlier = [0] * size
+        """The steps between the seed and this episode, where episodes share a seed."""
         self._actions: deque[np.ndarray] = deque()
         """The latest steps, each with a row for every environment."""
 
-    def begin(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+    def age(self, index: int) -> int:
+        """The steps since this environment was last seeded."""
+        return self._earlier[index] + self.lengths[index]
+
+    def begin(self, indices: Sequence[int], seeds: Sequence[int | None]) -> None:
         for index, seed in zip(indices, seeds, strict=True):
-            self.seeds[index], self.scores[index], self.lengths[index] = seed, 0.0, 0
-        for _ in range(len(self._actions) - max(self.lengths)):
+            if seed is None:
+                self._earlier[index] = self.age(index)
+            else:
+                self.seeds[index], self._earlier[index] = seed, 0
+            self.scores[index], self.lengths[index] = 0.0, 0
+        for _ in range(len(self._actions) - max(self.lengths) - max(self._earlier)):
             self._actions.popleft()
 
     def record(self, actions: np.ndarray, rewards: list[float], stepped: Sequence[int]) -> None:
@@ -46,23 +56,30 @@ class EpisodeLog:
         everyone = range(envs.size)
         if not envs.replayable:
             return list(everyone)
-        recent = self._recent_actions()
-        lost = {index for index in everyone if self.lengths[index] > len(recent)}
+        recent, ages = self._recent_actions(), [self.age(index) for index in everyone]
+        lost = {index for index in everyone if ages[index] > len(recent)}
         scores = [0.0] * envs.size
         raw = envs.reset(everyone, self.seeds)
+
+        def restart(indices: list[int], seeds: Sequence[int | None]) -> None:
+            for name, rows in envs.reset(indices, seeds).items() if indices else ():
+                raw[name][indices] = rows
+            for index in indices:
+                scores[index] = 0.0
+
         for steps_left in range(len(recent), -1, -1):
-            starting = [i for i in everyone if self.lengths[i] == steps_left < len(recent)]
-            if starting and not envs.can_pause:
-                first = envs.reset(starting, [self.seeds[index] for index in starting])
-                for name, rows in first.items():
-                    raw[name][starting] = rows
+            if not envs.can_pause:
+                starting = [i for i in everyone if ages[i] == steps_left < len(recent)]
+                restart(starting, [self.seeds[index] for index in starting])
             if steps_left == 0:
                 break
-            active = [i for i in everyone if self.lengths[i] >= steps_left and i not in lost]
+            active = [i for i in everyone if ages[i] >= steps_left and i not in lost]
             raw, rewards, endings, *_ = envs.step(recent[-steps_left], active)
-            lost.update(endings)
             for index in active:
                 scores[index] += rewards[index]
+            lost.update(index for index in endings if steps_left <= self.lengths[index])
+            going_on = [index for index in endings if index not in lost]
+            restart(going_on, [None] * len(going_on))
         for index in everyone:
             arrived = all(np.array_equal(raw[name][index], latest[name][index]) for name in latest)
             if not arrived or scores[index] != self.scores[index]:
@@ -74,15 +91,17 @@ class EpisodeLog:
             "seeds": list(self.seeds),
             "scores": list(self.scores),
             "lengths": list(self.lengths),
+            "earlier": list(self._earlier),
             "actions": torch.from_numpy(np.array(self._recent_actions())),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seeds, self.scores, self.lengths = state["seeds"], state["scores"], state["lengths"]
+        self._earlier = state["earlier"]
         self._actions = deque(state["actions"].numpy())
 
     def _recent_actions(self) -> list[np.ndarray]:
-        """Back to the start of the longest episode that is still whole."""
+        """Back to the oldest seed from which all are still here."""
         kept = len(self._actions)
-        longest = max((length for length in self.lengths if length <= kept), default=0)
-        return list(self._actions)[kept - longest :]
+        ages = map(self.age, range(len(self.seeds)))
+        return list(self._actions)[kept - max((age for age in ages if age <= kept), default=0) :]

@@ -28,7 +28,7 @@ class Learner:
         self._optimizer = module.trainer.optimizers[0]
         self._scheduled_at = -1
         self._has_compiled = False
-        if self._progress.updates:
+        if self._progress.updates or module.device.type != "cpu":
             self._compile()
 
     @property
@@ -64,7 +64,7 @@ class Learner:
         return reports, count
 
     def _compile(self) -> None:
-        """Waits until the first update, so that a faulty environment fails without a build."""
+        """On a CPU it waits for the first update, so a faulty environment fails without a build."""
         self._has_compiled = True
         began = time.perf_counter()
         with seeding.globals_restored(), torch.autocast("cpu", enabled=False):
