@@ -1,9 +1,8 @@
-"""Times `Trainer.fit` beside Stable-Baselines3's `learn`, on the same work.
+"""Times `Trainer.fit` beside the `learn` of Stable-Baselines3 and SBX, on the same work.
 
     python benchmarks/speed.py [WORKLOAD ...]
 
-Stable-Baselines3 is installed from PyPI into an environment of its own, with our torch and
-Gymnasium versions, and runs at whichever thread count suits it best. Run nothing else meanwhile.
+Stable-Baselines3 runs at whichever thread count suits it best. Run nothing else meanwhile.
 """
 
 import argparse
@@ -13,78 +12,98 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+import time
 from pathlib import Path
 
+from floor import floor
+from peers import peer_python
 from workloads import WORKLOADS
 
-HERE = Path(__file__).parent
-PEER = "stable-baselines3==2.9.2"
+Run = dict[str, float]
+
+COLUMNS = (
+    "Workload", "Steps / updates", "SB3", "SBX", "Ours", "Over the faster",
+    "No compiler, over SB3", "Whole process, empty cache: SB3 / ours",
+    "Floor: environment + matrices", "Peak MB: SB3 / SBX / ours",
+)  # fmt: skip
 
 
-def peer_python() -> Path:
-    folder = HERE / ".peers/sb3"
-    python = folder / "bin/python"
-    if not (folder / "installed").exists():
-        pins = [f"torch=={version('torch').partition('+')[0]}"]
-        pins.append(f"gymnasium[box2d,mujoco]=={version('gymnasium')}")
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", PEER, *pins], check=True)
-        (folder / "installed").touch()
-    return python
-
-
-def measure(python: Path | str, *arguments: str) -> dict[str, float]:
-    result = subprocess.run(
-        [python, HERE / "measure.py", *arguments], capture_output=True, text=True
-    )
+def measure(python: Path | str, *arguments: str, **environment: str) -> Run:
+    began = time.perf_counter()
+    command = [python, Path(__file__).with_name("measure.py"), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     if result.returncode:
         sys.exit(result.stderr)
-    if "--compile=true" in arguments and "compiled acting and updates" not in result.stdout:
-        sys.exit(f"The compiled path did not run:\n{result.stdout}")
-    return json.loads(result.stdout.splitlines()[-1])
+    if "eagerly" in result.stdout:
+        sys.exit(f"The fast path did not run:\n{result.stdout}")
+    run = json.loads(result.stdout.splitlines()[-1]) | {"whole": time.perf_counter() - began}
+    print(*arguments, environment or "", run, file=sys.stderr, flush=True)
+    return run
 
 
-def compare(name: str, repeats: int) -> str:
-    peer = peer_python()
+def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]:
+    flags = [name, f"--device={arguments.device}"]
+    is_small = arguments.device == "cpu" and not WORKLOADS[name].is_atari
+
+    def python(peer: str) -> Path | str:
+        return sys.executable if arguments.installed else peer_python(peer)
+
     counts = sorted({1, os.cpu_count() or 1})
-    trials = {count: measure(peer, "sb3", name, f"--threads={count}") for count in counts}
-    threads = min(trials, key=lambda count: trials[count]["seconds"])
-    cold = measure(sys.executable, "ours", name, "--compile=true")
-
-    sides = {
-        "peer": (peer, "sb3", name, f"--threads={threads}"),
-        "compiled": (sys.executable, "ours", name, "--compile=true"),
-        "eager": (sys.executable, "ours", name, "--compile=false"),
+    trials = {
+        count: measure(python("sb3"), "sb3", *flags, f"--threads={count}") for count in counts
     }
-    runs = {side: [] for side in sides}
-    for seed in range(repeats):  # In turns, so that a slow minute hits every side.
-        for side, command in sides.items():
-            runs[side].append(measure(*command, f"--seed={seed}"))
+    threads = min(trials, key=lambda count: trials[count]["seconds"])
+    runs = {"sb3": [trials[threads]], "sbx": [], "ours": [], "no compiler": []}
+    runs["cold"] = [measure(sys.executable, "ours", *flags)]
+    for seed in range(arguments.repeats):  # In turns, so that a slow minute hits every side.
+        seeded = [*flags, f"--seed={seed}"]
+        if seed:
+            runs["sb3"].append(measure(python("sb3"), "sb3", *seeded, f"--threads={threads}"))
+        runs["ours"].append(measure(sys.executable, "ours", *seeded))
+        if is_small or arguments.sbx_on_atari:
+            runs["sbx"].append(measure(python("sbx"), "sbx", *seeded))
+        if is_small:
+            runs["no compiler"].append(measure(sys.executable, "ours", *seeded, CXX="none"))
+    return runs
+
+
+def table_row(name: str, runs: dict[str, list[Run]], device: str) -> list[str]:
     work = {(run["steps"], run["updates"]) for each in runs.values() for run in each}
     if len(work) != 1:
         sys.exit(f"{name}: the sides did different numbers of steps and updates: {work}")
+    ((steps, updates),) = work
 
-    seconds = {side: statistics.median(run["seconds"] for run in runs[side]) for side in sides}
-    cells = [f"`{name}`", "{:,} / {:,}".format(*work.pop()), f"{seconds['peer']:.1f} s"]
-    for time in (seconds["compiled"], cold["seconds"], seconds["eager"]):
-        cells.append(f"{time:.1f} s ({seconds['peer'] / time:.1f}x)")
-    peaks = (max(run["mb"] for run in runs[side]) for side in ("peer", "compiled"))
-    cells.append("{:.0f} / {:.0f} MB".format(*peaks))
-    return f"| {' | '.join(cells)} |"
+    def median(side: str, figure: str = "seconds") -> float:
+        return statistics.median([run[figure] for run in runs[side]] or [float("nan")])
+
+    fastest = min(median(side) for side in ("sb3", "sbx") if runs[side])
+    cells = [
+        f"`{name}`",
+        f"{steps:,} / {updates:,}",
+        *(f"{median(side):.1f} s" for side in ("sb3", "sbx", "ours")),
+        f"**{fastest / median('ours'):.1f}x**",
+        f"{median('sb3') / median('no compiler'):.1f}x",
+        f"{median('sb3', 'whole'):.1f} / {median('cold', 'whole'):.1f} s",
+        "{:.1f} + {:.1f} s".format(*floor(WORKLOADS[name], updates)) if device == "cpu" else "nan",
+        " / ".join(f"{median(side, 'mb'):.0f}" for side in ("sb3", "sbx", "ours")),
+    ]
+    return ["-" if cell.startswith("nan") else cell.replace("nan", "-") for cell in cells]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--installed", action="store_true", help="use the peers installed here")
+    parser.add_argument("--sbx-on-atari", action="store_true", help="it takes minutes a run")
     arguments = parser.parse_args()
-    print("| Workload | Steps / updates | SB3 | Compiled | With the build | Eager | Memory |")
-    print("|---" * 7 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     for name in arguments.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as cache:
             os.environ["RL_LIGHTNING_CACHE"] = cache
-            print(compare(name, arguments.repeats), flush=True)
+            runs = time_sides(name, arguments)
+        print(f"| {' | '.join(table_row(name, runs, arguments.device))} |", flush=True)
 
 
 if __name__ == "__main__":

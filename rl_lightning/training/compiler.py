@@ -69,7 +69,8 @@ class _Build:
         self._process = cleanup.enter_context(
             subprocess.Popen(
                 [sys.executable, "-c", _LAUNCH, exported, self._package, *sys.path],
-                env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder)},
+                env=os.environ
+                | {"TORCHINDUCTOR_CACHE_DIR": str(folder), "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -93,6 +93,11 @@ class Engine:
         vetoed = step.names[-1] == VETO and report.tolist()[-1] > 0
         return Update(not vetoed, errors[0] if errors else None)
 
+    @torch.no_grad()
+    def weight_sum(self) -> float:
+        """It is finite only if every weight is."""
+        return float(sum(weights.sum() for weights in self._step.weights))
+
     def take_reports(self) -> tuple[dict[str, float], int]:
         """The mean of each figure since the last call, and the number of updates behind it."""
         reports, self._reports = self._reports, []

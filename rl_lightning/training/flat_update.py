@@ -51,8 +51,9 @@ class FlatUpdate:
         self._module = module
         self._group = optimizer.param_groups[0]
         self._thawed = [weight.requires_grad for weight in self._group["params"]]
-        self._weights: list[Tensor] = list(itertools.compress(self._group["params"], self._thawed))
-        self._flat = _flatten(self._weights, optimizer)
+        self._pieces: list[Tensor] = list(itertools.compress(self._group["params"], self._thawed))
+        self._flat = _flatten(self._pieces, optimizer)
+        self.weights = self._flat[:1]
         self._rate = torch.zeros((), device=module.device)
         self._rate_value = 0.0
         self._numbers_read: dict[str, float] = {}
@@ -69,7 +70,7 @@ class FlatUpdate:
             return self.runner([column.contiguous() for column in columns(batch)])
 
         loss = loss_of(self._module, batch)
-        self._fused_step(self._flat, self._gradients(loss, self._weights), self._rate, loss.veto)
+        self._fused_step(self._flat, self._gradients(loss, self._pieces), self._rate, loss.veto)
         return self._report(loss)
 
     def program(self, example: Any, *, any_rows: bool, fused: bool) -> Program:
@@ -79,7 +80,7 @@ class FlatUpdate:
         """
         state = named_state(self._module)
         name_of = {id(tensor): name for name, tensor in state.items()}
-        shapes = {name_of[id(weight)]: weight.shape for weight in self._weights}
+        shapes = {name_of[id(weight)]: weight.shape for weight in self._pieces}
         others = {name: tensor for name, tensor in state.items() if name not in shapes}
         self._rows = None if any_rows else len(example.actions)
 
@@ -108,7 +109,7 @@ class FlatUpdate:
 
     def release(self) -> None:
         """Gives each weight its own memory again, aligned as in a policy that is loaded."""
-        for weight in self._weights:
+        for weight in self._pieces:
             if weight.is_cpu:  # A CUDA graph would go on reading the old address.
                 weight.data = weight.data.clone()
 

@@ -24,12 +24,17 @@ BUILD_SETTINGS = {
     "cpp.vec_isa_ok": True,
     "aot_inductor.precompile_headers": False,
     "compile_threads": 1,
+    # The code around the kernels takes most of a build's time, and little of a call's.
+    "aot_inductor.compile_wrapper_opt_level": "Og",
     # Sums in one thread have one order. Matrix products still use torch's threads.
     "cpp.threads": 1,
+    "cpp.enable_floating_point_contract_flag": "fast",
 }
 
 SMALL_PRODUCT = 2**15
 """Up to this many multiplications, a plain loop beats a call into the matrix library."""
+_NARROW = 16
+"""With fewer columns than this, MKL is several times quicker at the transposed product."""
 
 
 def inspect(program: Program) -> tuple[str, Program]:
@@ -88,6 +93,8 @@ def export(program: Program, path: Path) -> None:
 def build(exported: str, package: str) -> None:
     """Loads the compiler while the caller exports, and starts once it closes our input."""
     importlib.import_module("torch._inductor.compile_fx")
+    # It would try out instructions for bfloat16 and int8, each by a build and an import of torch.
+    importlib.import_module("torch._inductor.cpu_vec_isa").VecISA.check_build = lambda *_: False
     sys.stdin.read()
     torch._inductor.aoti_compile_and_package(
         torch.export.load(exported), package_path=package, inductor_configs=dict(BUILD_SETTINGS)
@@ -104,21 +111,30 @@ def load(package: Path, state: list[Tensor]) -> Runner:
     return lambda inputs: run(state + inputs)
 
 
-def _small_mm(left: Tensor, right: Tensor) -> Any:
-    sizes = (*left.shape, right.shape[1])
-    if not all(isinstance(size, int) for size in sizes) or math.prod(sizes) > SMALL_PRODUCT:
-        return NotImplemented
-    return (left[:, :, None] * right[None]).sum(1)
+def _mm(left: Tensor, right: Tensor) -> Any:
+    rows, depth, columns = *left.shape, right.shape[1]
+    if all(isinstance(size, int) for size in (rows, depth, columns)):
+        if rows * depth * columns <= SMALL_PRODUCT:
+            return (left[:, :, None] * right[None]).sum(1)
+        if columns < _NARROW <= rows and right.stride(1) == 1:
+            return (right.T @ left.T).T.contiguous()
+    return NotImplemented
 
 
-def _small_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    product = NotImplemented if scales else _small_mm(left, right)
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    product = NotImplemented if scales else _mm(left, right)
     return product if product is NotImplemented else bias + product
 
 
+def _power(base: float, exponent: Tensor) -> Any:
+    """Adam's `beta ** step`. Inductor would repeat a `pow` for every weight, but not an `exp`."""
+    return (exponent * math.log(base)).exp() if base > 0 else NotImplemented
+
+
 _REWRITES: Any = {
-    torch.ops.aten.mm.default: _small_mm,
-    torch.ops.aten.addmm.default: _small_addmm,
+    torch.ops.aten.mm.default: _mm,
+    torch.ops.aten.addmm.default: _addmm,
+    torch.ops.aten.pow.Scalar: _power,
     # Within 2e-7, and several times quicker.
     torch.ops.aten.tanh.default: lambda values: 2 * torch.sigmoid(2 * values) - 1,
 }

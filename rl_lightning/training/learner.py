@@ -53,14 +53,12 @@ class Learner:
     def take_reports(self) -> tuple[dict[str, float], int]:
         """The mean of each figure since the last call, and the number of updates behind it."""
         reports, count = self.engine.take_reports()
-        if count:
-            norm = torch.nn.utils.get_total_norm(self._module.parameters(), foreach=True)
-            if not math.isfinite(reports["loss"] + float(norm.detach())):
-                raise DivergenceError(
-                    f"By step {self._progress.timesteps:,}, the loss ({reports['loss']}) or the "
-                    "weights were no longer finite. No checkpoint holds them. Try a lower "
-                    "learning_rate, or normalize_rewards."
-                )
+        if count and not math.isfinite(reports["loss"] + self.engine.weight_sum()):
+            raise DivergenceError(
+                f"By step {self._progress.timesteps:,}, the loss ({reports['loss']}) or the "
+                "weights were no longer finite. No checkpoint holds them. Try a lower "
+                "learning_rate, or normalize_rewards."
+            )
         return reports, count
 
     def _compile(self) -> None:

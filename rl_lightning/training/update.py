@@ -41,7 +41,7 @@ class LightningUpdate:
         self._ranks = ranks
         self._max_grad_norm = module.options.max_grad_norm
         self._optimizer = module.optimizers()
-        self._weights = [
+        self.weights = [
             weight for group in self._optimizer.param_groups for weight in group["params"]
         ]
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
@@ -56,7 +56,7 @@ class LightningUpdate:
         loss = loss_of(self._module, batch)
         self.names, (report, *errors) = report_of(loss)
 
-        for weight in self._weights:
+        for weight in self.weights:
             weight.grad = None
         with self._unsynced():
             self._module.manual_backward(loss.value)
@@ -67,7 +67,7 @@ class LightningUpdate:
         if self._max_grad_norm is not None:
             # Under 16-mixed, the gradients are unscaled only inside `step`.
             scale = 1.0 if self._scaler is None else self._scaler.get_scale()
-            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm * scale, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.weights, self._max_grad_norm * scale, foreach=True)
         self._optimizer.step()
         return [report, *errors]
 
@@ -77,7 +77,7 @@ class LightningUpdate:
         DDP's own buckets are rearranged after the first step, which changes the order of its sums.
         A resumed run would then differ from an unbroken one.
         """
-        weights = [weight for weight in self._weights if weight.requires_grad]
+        weights = [weight for weight in self.weights if weight.requires_grad]
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         message = torch.cat([*(gradient.flatten() for gradient in gradients), report])
         self._ranks.average(message)
