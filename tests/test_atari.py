@@ -130,5 +130,10 @@ def test_mistakes():
         DQNModule("ALE/Pongg-v5")
     with pytest.raises(OptionError, match="Did you mean 'noop_max'"):
         DQNModule("ALE/Pong-v5", env_kwargs={"noop_mx": 0})
+    with pytest.raises(OptionError, match="img_height must be"):
+        DQNModule("ALE/Pong-v5", env_kwargs={"img_height": 0})
+    assert (
+        DQNModule("ALE/Pong-v5", env_kwargs={"max_episode_steps": 50}).env_source.time_limit == 50
+    )
     with pytest.raises(OptionError, match="cannot set episodic_life"):
         DQNModule("ALE/Pong-v5", env_kwargs={"episodic_life": True})

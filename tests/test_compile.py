@@ -156,7 +156,7 @@ def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
     eager, compiled = (
         quiet_fit(build("ppo", compile=c), callbacks=[Anneal()]) for c in (False, True)
     )
-    assert "the loss reads `penalty`, which changed" in capsys.readouterr().out
+    assert "PenalisedPPO.penalty changed" in capsys.readouterr().out
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
 
 
@@ -191,7 +191,7 @@ class LeavesTorch(PenalisedPPO):
         ({"cls": ReadsCounter}, {}, "reads a counter"),
         ({"cls": Branches}, {}, "reads a tensor's value"),
         ({"cls": HoldsATensor}, {}, "neither a parameter nor a buffer"),
-        ({"cls": LeavesTorch}, {}, "cannot be traced"),
+        ({"cls": LeavesTorch}, {}, "out of torch"),
         ({"encoder": lambda space: nn.Dropout(0.1)}, {}, "draws random numbers"),
         ({"optimizer": torch.optim.SGD}, {}, "only plain Adam"),
         ({}, {"precision": "bf16-mixed"}, "only precision 32"),

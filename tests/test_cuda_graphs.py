@@ -6,6 +6,7 @@ from helpers import LAST, RUN, StopAt, assert_same_run, curves, fit, quiet_fit, 
 from lightning import Callback
 from test_compile import CASES, Branches, SeesEveryStep, build
 from test_devices import task
+from test_traces import Shrink
 
 from rl_lightning import PPOModule
 
@@ -64,7 +65,7 @@ def test_the_host_does_not_wait_between_updates():
         quiet_fit(small("ppo", cls=Strict, compile=True, target_kl=9), **CUDA)
 
 
-def test_acting_follows_the_weights_after_updates_turn_eager(capsys):
+def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
     class Anneal(Callback):
         def on_train_batch_start(self, _, module, *__):
             module.penalty = 0.5 if module.num_timesteps < 100 else 500.0
@@ -72,7 +73,7 @@ def test_acting_follows_the_weights_after_updates_turn_eager(capsys):
     eager, graphed = (
         quiet_fit(build("ppo", compile=c), callbacks=[Anneal()], **CUDA) for c in (False, True)
     )
-    assert "the loss reads `penalty`, which changed" in capsys.readouterr().out
+    assert "PenalisedPPO.penalty changed" in capsys.readouterr().out
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
 
 
@@ -86,3 +87,12 @@ def test_a_loss_that_cannot_be_recorded_runs_eagerly(cls, capsys):
     eager, tried = (quiet_fit(build("ppo", cls=cls, compile=c), **CUDA) for c in (False, True))
     assert "Updating eagerly" in capsys.readouterr().out
     torch.testing.assert_close(tried.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("more", [[], [SeesEveryStep()]], ids=["flat", "stock"])
+def test_weights_may_be_given_new_memory(more):
+    eager, graphed = (
+        quiet_fit(small("ppo", compile=c), callbacks=[Shrink(), *more], **CUDA)
+        for c in (False, True)
+    )
+    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)

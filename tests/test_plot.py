@@ -61,6 +61,12 @@ def test_seeds_merge_into_a_median_with_quartiles_and_none_is_extended():
     assert set(numbers(".", separate=True)["label"]) == {"PPO, a", "PPO, b", "PPO, c"}
 
 
+def test_a_seed_that_ran_twice_counts_once():
+    for seed, stop in ((0, 200), (0, 300), (0, 100), (1, 300)):
+        fit(small("ppo", seed=seed, eval_freq=0), callbacks=[StopAt(stop)])
+    assert set(numbers(".", tags="loss")["runs"]) == {2}
+
+
 def test_lines_are_named_by_what_differs():
     write_run("a", {10: 0}, gamma=0.9)
     write_run("b", {10: 0}, gamma=0.99)
@@ -112,7 +118,7 @@ def test_the_command_writes_each_format_without_torch():
         ("empty", "no TensorBoard curves"),
         ("a --window 0", "window must be"),
         ("a --labels one two", "2 labels for 1 lines"),
-        ("a --dims 0 1", "--dims needs --policy"),
+        ("a --seed 0", "--seed needs --policy"),
         ("a --policy x.ckpt", "A run folder cannot go with --policy"),
         ("a --seperate", "Did you mean '--separate'"),
         ("a --output a/config.yaml/x.png", "Cannot write"),
@@ -179,6 +185,13 @@ def test_other_kinds_of_policy_get_a_map(algorithm, env, options, flags, monkeyp
     fit(small(algorithm, env, total_timesteps=1, max_eval_episode_steps=5, **options))
     cli("plot", "--policy", BEST, *flags)
     assert Path("policy.png").stat().st_size > 10_000
+
+
+def test_a_map_of_greedy_actions_shows_every_cell():
+    fit(small("dqn", "Blackjack-v1", total_timesteps=1))
+    axes = plot_policy(BEST).axes[0]
+    assert axes.get_ylim() == (0.5, 10.5)
+    assert axes.get_xlim()[0] == 3.5
 
 
 def test_a_map_that_cannot_be_drawn_says_why():

@@ -62,7 +62,11 @@ def test_a_seed_of_many_is_the_run_that_fit_gives_and_a_stopped_one_is_resumed(c
     assert f"Seed 3: {scores[0]:.4g} after 608 steps (resumed)" in capsys.readouterr().out
     assert len(list(Path("many").rglob("last.ckpt"))) == 3
     assert saved("many/seed_5" / RUN / "checkpoints/last.ckpt")["global_step"] == 76
-    with pytest.raises(SystemExit, match="other settings"):
+    cli(*flags, "--seeds=1", "--output=many")
+    with open("many/scores.csv") as file:
+        rows = [(row["seed"], row["seconds"] != "nan") for row in csv.DictReader(file)]
+    assert rows == [("3", True), ("4", True), ("5", False)]
+    with pytest.raises(SystemExit, match=r"other settings \(gamma\)"):
         cli(*flags, "--output=many", "--model.gamma=0.5")
 
 
@@ -79,6 +83,22 @@ def test_parallel_runs_equal_serial_ones_on_an_id_that_the_script_registered(mon
                 for run in (serial, parallel)
             )
         )
+
+
+def test_a_configs_logger_and_progress_bar_do_not_take_runs_out_of_their_folder():
+    logger = {"class_path": "lightning.pytorch.loggers.CSVLogger", "init_args": {"save_dir": "own"}}
+    bar = {"class_path": "lightning.pytorch.callbacks.TQDMProgressBar"}
+    config = TARGET | {"trainer": {"logger": logger, "callbacks": [bar]}}
+    train_seeds(config, 1, episodes=1, output="runs", seed_everything=7)
+    assert [path.name for path in Path().iterdir()] == ["runs"]
+    assert ("runs/seed_7" / RUN / "metrics.csv").exists()
+
+
+def test_two_lambdas_do_not_share_a_study():
+    reports = [
+        tune(TARGET, {"gamma": [0.9]}, 1, env=lambda k=k: Target(k), **QUICK) for k in (1, 2)
+    ]
+    assert [report.finalists[0].values[0] for report in reports] == pytest.approx([-0.7, -1.7])
 
 
 def test_a_seed_that_diverges_counts_as_the_worst():
@@ -153,6 +173,7 @@ def test_each_default_space_runs(model):
         ({"gamma": {"min": 0, "high": 1}}, {}, "low: Field required"),
         ({"gamma": 0.9}, {}, "a list of choices"),
         ({"env_kwargs.nob": [1]}, {}, "Did you mean 'knob'"),
+        ({"n_envs": {"low": 1, "high": 9, "step": 2.5}}, {}, "a whole step"),
         ({}, {}, "empty"),
         ("missing.yaml", {}, "Cannot read missing.yaml"),
         (KNOB, {"objective": "time"}, "needs a reward_threshold"),

@@ -57,12 +57,13 @@ def plot(arguments: Sequence[str]) -> None:
 
     flags = _parse(parser, arguments)
     checkpoint = flags.pop("policy", None)
-    flags["runs"] = flags.get("runs") or None
-    foreign = [name for name in (_CURVE_FLAGS if checkpoint else _POLICY_FLAGS) if flags.get(name)]
+    if not flags.get("runs"):
+        flags.pop("runs", None)
+    foreign = [name for name in (_CURVE_FLAGS if checkpoint else _POLICY_FLAGS) if name in flags]
     if foreign:
         name = "A run folder" if foreign[0] == "runs" else f"--{foreign[0]}"
         raise OptionError(f"{name} {'cannot go with' if checkpoint else 'needs'} --policy.")
-    runs = flags.pop("runs") or ["lightning_logs"]
+    runs = flags.pop("runs", ["lightning_logs"])
     outputs = flags.pop("output", ["policy.png" if checkpoint else "curves.png"])
     if checkpoint:
         rl_lightning.plot_policy(checkpoint, outputs, **flags)

@@ -1,9 +1,10 @@
 """`seeds` and `tune`."""
 
+import argparse
 from collections.abc import Sequence
 
 import rl_lightning
-from rl_lightning.cli.arguments import CommandParser
+from rl_lightning.cli.arguments import CommandParser, whole_number
 from rl_lightning.launch.settings import gather_settings
 
 _SHARED = """
@@ -16,7 +17,10 @@ def run(command: str, arguments: Sequence[str]) -> None:
     parser = _seeds_parser() if command == "seeds" else _tune_parser()
     parser.add_count("--episodes", "new episodes on which each run is scored (default: 100)")
     parser.add_count("--jobs", "runs at a time (default: one for each core)")
+    parser.add_argument("--seed", dest="seed_everything", type=whole_number, help=argparse.SUPPRESS)
     flags, rest = parser.parse_known_args(arguments)
+    if rest and not rest[0].startswith("-"):
+        parser.error(f"to name a config, write --config {rest[0]}")
     settings = gather_settings(rest, has_default=True)
     strangers = [word for word in settings.other_flags if word.startswith("--")]
     if strangers := [word for word in strangers if not word.startswith("--trainer")]:

@@ -19,7 +19,7 @@ from gymnasium.envs.registration import EnvSpec
 from rl_lightning import user_code
 from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
 from rl_lightning.envs.layout import Arrays
-from rl_lightning.errors import OptionError, missing_extra
+from rl_lightning.errors import OptionError, missing_extra, require_count
 
 LEARNING_DEFAULTS = {"frame_stack": 4, "clip_rewards": True, "terminal_on_life_loss": True}
 
@@ -60,6 +60,11 @@ def game_settings(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
             f"{', '.join(LEARNING_DEFAULTS)}."
         )
     settings = {**spec.kwargs, "frameskip": 4, **kwargs, **_OURS_TO_SET}
+    for name in settings.keys() & {"frameskip", "img_height", "img_width"}:
+        require_count(name, settings[name], most=1000)  # ale-py would hang on a 0.
+    if (steps := settings.pop("max_episode_steps", None)) is not None:
+        require_count("max_episode_steps", steps, most=10**6)
+        settings["max_num_frames_per_episode"] = steps * settings["frameskip"]
     user_code.check_call(_games_class(), "env_kwargs", num_envs=1, **settings)
     return settings
 

@@ -36,7 +36,7 @@ class EnvSource:
         spec = atari.find_spec(env)
         self._steps_per_seed = 0 if spec is None else atari.STEPS_PER_SEED
         self._atari = None if spec is None or wrappers else atari.game_settings(spec, kwargs)
-        self._make_native = None if wrappers or info_keys else native_vector_factory(env, kwargs)
+        self._make_native = None if wrappers else native_vector_factory(env, kwargs)
         if isinstance(env, VectorEnv):
             if kwargs or wrappers:
                 raise OptionError("env_kwargs and wrappers cannot apply to a ready vector env.")
@@ -60,7 +60,7 @@ class EnvSource:
         With `whole_episodes`, no checkpoint finds one in progress, so they need no seeds of their
         own, and Gymnasium's vectorised version of the task can serve.
         """
-        if self._make_native and whole_episodes and size >= _NATIVE_FROM and not n_workers:
+        if self._make_native and whole_episodes and size >= _NATIVE_FROM:
             return VectorEnvs(self._make_native(size), self.layout, (), owned=True)
         envs = self._open(size, n_workers, spare)
         envs.steps_per_seed = self._steps_per_seed

@@ -33,12 +33,16 @@ class Actor:
         self._output_views: list[np.ndarray | None] = []
         self.runner: Callable[[list[Tensor]], object] | None = None
         """If set, it stands in for `choose_into(*buffers)`."""
+        self.before_acting: Callable[[], None] | None = None
+        """It may take the runner away."""
 
     def __call__(self, inputs: Arrays, noise: np.ndarray | float) -> list[Any]:
         """The fields of the policy's `Choice`, as arrays."""
         for name, view in self._input_views:
             view[...] = inputs[name]
         self._noise_view[...] = noise
+        if self.before_acting is not None:
+            self.before_acting()
         if self.runner is None:
             return self._choose_eagerly()
         self.runner([])

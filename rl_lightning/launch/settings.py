@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.configs import parse_yaml, read_config
-from rl_lightning.user_code import describe_option
+from rl_lightning.user_code import PART_OPTIONS, describe_option
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -35,6 +35,7 @@ class Settings:
     seed: Any = None
     ckpt_path: str | None = None
     trusted: bool = False
+    files: list[Path] = dataclasses.field(default_factory=list)
     other_flags: list[str] = dataclasses.field(default_factory=list)
     """For LightningCLI: the Trainer's flags, and such as `--print_config`."""
 
@@ -48,7 +49,7 @@ class Settings:
             settings.apply_config(copy.deepcopy(dict(config)), "The config")
         else:
             settings = cls()
-            settings.apply_config(read_config(os.fspath(config)), os.fspath(config))
+            settings.apply_file(os.fspath(config))
         for name, value in (options or {}).items():
             settings.apply(f"model.{name}", copy.deepcopy(value))
         return settings
@@ -58,6 +59,10 @@ class Settings:
         options = {name: describe_option(name, value) for name, value in self.options.items()}
         config = {"model": {"class_path": self.class_path or "PPOModule", "init_args": options}}
         return config | ({"trainer": self.trainer} if self.trainer else {})
+
+    def apply_file(self, name: str) -> None:
+        self.files.append(Path(name).expanduser().resolve())
+        self.apply_config(read_config(name), name)
 
     def apply_config(self, config: dict[str, Any], source: str) -> None:
         for key, value in config.items():
@@ -92,7 +97,9 @@ class Settings:
             self.amended.add(path[0])
         place = self.options
         for name in path[:-1]:
-            if not isinstance(place.get(name), dict):
+            if name in PART_OPTIONS and isinstance(place.get(name), str):
+                place[name] = {"class_path": place[name]}
+            elif not isinstance(place.get(name), dict):
                 place[name] = {}
             place = place[name]
         place[path[-1]] = value
@@ -111,7 +118,7 @@ def gather_settings(arguments: Sequence[str], *, has_default: bool) -> Settings:
     if has_default and not names_a_task:
         names = [DEFAULT_CONFIG]
     for name in names:
-        settings.apply_config(read_config(name), name)
+        settings.apply_file(name)
     for key, text in flags:
         if key != "config":
             is_text = key.rpartition(".")[2] in _TEXT_FLAGS and text != "null"

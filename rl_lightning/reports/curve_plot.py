@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import textwrap
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,8 +24,9 @@ _X_LABELS = {"steps": "Environment steps", "episodes": "Episodes", "time": "Wall
 _Y_LABELS = {
     "train/episode_return": "Training return",
     "eval/episode_return": "Evaluation return",
-    "train/episode_length": "Training episode length",
-    "eval/episode_length": "Evaluation episode length",
+    "train/entropy": "Entropy",
+    "train/epsilon": "Epsilon",
+    "train/learning_rate": "Learning rate",
     "train/q_value": "Q-value",
     "train/approx_kl": "Approximate KL",
 }
@@ -36,7 +38,7 @@ Panel = dict[int, Series]
 
 def plot(
     runs: PathLike | Sequence[PathLike],
-    output: PathLike | Sequence[PathLike] = (),
+    output: PathLike | Sequence[PathLike] | None = None,
     *,
     tags: str | Sequence[str] = "train/episode_return",
     x: Axis = "steps",
@@ -68,11 +70,15 @@ def plot(
     if len(names) != len(groups):
         lines = "; ".join(label_groups(groups))
         raise OptionError(f"There are {len(names)} labels for {len(groups)} lines: {lines}.")
-    panels = {tag: _panel(groups, tag, x, window) for tag in listed(tags)}
+    known = set[str]().union(*(run.tags for run in found))
+    tags = [f"train/{tag}" if f"train/{tag}" in known else tag for tag in listed(tags)]
+    if not tags:
+        raise OptionError("tags must name a curve, such as train/episode_return.")
+    panels = {tag: _panel(groups, tag, x, window, known) for tag in tags}
 
     envs = {str(run.settings.get("env", "")) for run in found}
     if title is None and len(envs) == 1 and not min(envs).startswith("<"):
-        title = min(envs)
+        title = min(envs).rpartition(":")[2]
     figure = _draw(panels, names, x, title)
     for path in paths:
         if path.suffix.lower() == ".csv":
@@ -82,10 +88,9 @@ def plot(
     return figure
 
 
-def _panel(groups: Sequence[Sequence[Run]], tag: str, x: Axis, window: int | None) -> Panel:
-    known = set[str]().union(*(run.tags for group in groups for run in group))
-    if tag not in known and f"train/{tag}" in known:
-        tag = f"train/{tag}"
+def _panel(
+    groups: Sequence[Sequence[Run]], tag: str, x: Axis, window: int | None, known: set[str]
+) -> Panel:
     panel = {}
     for number, group in enumerate(groups):
         curves = [run.curve(tag, x) for run in group if tag in run.tags]
@@ -102,8 +107,13 @@ def _draw(panels: dict[str, Panel], names: Sequence[str], x: Axis, title: str | 
     columns = 2 if len(panels) == 4 else min(len(panels), _PANELS_IN_A_ROW)
     rows = -(-len(panels) // columns)
     width = 5.6 if columns == 1 else 3.7 * columns
-    legend_columns = max(1, min(len(names), int(width * 13) // (max(map(len, names)) + 18)))
-    legend_rows = -(-len(names) // legend_columns)
+    letters = int(width * 13)
+    names = [textwrap.fill(name, letters - 18) for name in names]
+    legend_columns = max(1, min(len(names), letters // (max(map(len, names)) + 18)))
+    has_bands = any(
+        series.low is not None for panel in panels.values() for series in panel.values()
+    )
+    legend_rows = -(-len(names) // legend_columns) + "".join(names).count("\n") + has_bands
     with new_figure(width, 0.3 + 2.9 * rows + 0.19 * legend_rows) as figure:
         from matplotlib.ticker import EngFormatter
 
@@ -114,8 +124,7 @@ def _draw(panels: dict[str, Panel], names: Sequence[str], x: Axis, title: str | 
                 count = series.runs.max()
                 label = names[number] + (f" ({count} seeds)" if count > 1 else "")
                 handles.setdefault(number, _draw_series(axes, series, number, label))
-            name = tag.rpartition("/")[2].replace("_", " ").capitalize()
-            axes.set(xlabel=_X_LABELS[x], ylabel=_Y_LABELS.get(tag, name), xlim=(0, None))
+            axes.set(xlabel=_X_LABELS[x], ylabel=_y_label(tag), xlim=(0, None))
             axes.grid()
             if x != "time":
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -123,8 +132,24 @@ def _draw(panels: dict[str, Panel], names: Sequence[str], x: Axis, title: str | 
             (axes.set_title if len(panels) == 1 else figure.suptitle)(title)
         lines = [handles[number] for number in sorted(handles)]
         texts = [line.get_label() for line in lines]
-        figure.legend(lines, texts, loc="outside lower center", ncols=legend_columns)
+        note = "Median and quartiles over seeds" if has_bands else None
+        figure.legend(
+            lines,
+            texts,
+            loc="outside lower center",
+            ncols=legend_columns,
+            title=note,
+            title_fontsize=8,
+        )
     return figure
+
+
+def _y_label(tag: str) -> str:
+    section, _, name = tag.partition("/")
+    words = {"train": "Training ", "eval": "Evaluation ", "time": ""}.get(section)
+    return _Y_LABELS.get(tag) or (
+        tag if words is None else f"{words}{name.replace('_', ' ')}".capitalize()
+    )
 
 
 def _draw_series(axes: "Axes", series: Series, number: int, label: str) -> Any:

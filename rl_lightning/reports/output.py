@@ -13,8 +13,8 @@ PathLike = str | os.PathLike[str]
 
 
 def listed(value: Any) -> list[Any]:
-    """One name or path, or several."""
-    return [value] if isinstance(value, str | os.PathLike) else list(value)
+    """One name or path, several, or none."""
+    return [value] if isinstance(value, str | os.PathLike) else list(value or ())
 
 
 def checked_path(output: PathLike, suffixes: Sequence[str]) -> Path:
@@ -24,6 +24,9 @@ def checked_path(output: PathLike, suffixes: Sequence[str]) -> Path:
         raise OptionError(f"The output must end in {' or '.join(suffixes)}, and {output} does not.")
     if path.is_dir():
         raise OptionError(f"The output {output} is a folder. Name a file.")
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise OptionError(f"Cannot write {output}: {nearest} is no folder that you may write to.")
     return path
 
 

@@ -65,6 +65,8 @@ class Playback:
         render: bool,
     ) -> "Playback":
         """`env` replaces the saved one, and `env_kwargs` amend the saved ones."""
+        if not isinstance(env_kwargs, Mapping | None):
+            raise OptionError(f"env_kwargs must map names to values, not {env_kwargs!r}.")
         checkpoint = read_checkpoint(path)
         options = dict(checkpoint["hyper_parameters"])
         if env is not None:

@@ -32,7 +32,7 @@ _MAX_DOTS = 1_500
 
 def plot_policy(
     ckpt_path: PathLike,
-    output: PathLike | Sequence[PathLike] = (),
+    output: PathLike | Sequence[PathLike] | None = None,
     *,
     dims: Sequence[int | str] | None = None,
     show: Quantity | None = None,
@@ -75,8 +75,9 @@ def plot_policy(
     answers = answers_over(policy, visited, chosen, spans)
     with new_figure(5.4, 4.3) as figure:
         axes = figure.add_subplot()
-        handles = layer.draw(figure, axes, spans, answers, any(dim.is_whole for dim in chosen))
-        axes.autoscale(False)
+        handles = layer.draw(figure, axes, spans, answers, [dim.is_whole for dim in chosen])
+        corners = axes.collections[0].get_coordinates()  # type: ignore[attr-defined]
+        axes.set(xlim=corners[0, [0, -1], 0], ylim=corners[[0, -1], 0, 1])
         if not all(dim.is_whole for dim in chosen):
             every_nth = slice(None, None, len(chosen[0].of(visited)) // _MAX_DOTS + 1)
             x, y = (dim.of(visited)[every_nth] for dim in chosen)
@@ -129,9 +130,14 @@ class _Layer:
         )
 
     def draw(
-        self, figure: "Figure", axes: "Axes", spans: list[np.ndarray], answers: Answers, cells: bool
+        self,
+        figure: "Figure",
+        axes: "Axes",
+        spans: list[np.ndarray],
+        answers: Answers,
+        whole: list[bool],
     ) -> list[Any]:
-        """Returns the legend's entries. With `cells`, the colours' edges are the boundary."""
+        """Returns the legend's entries. `whole` marks the axes of whole numbers."""
         from matplotlib import colormaps
         from matplotlib.colors import ListedColormap, to_rgba
         from matplotlib.lines import Line2D
@@ -179,9 +185,15 @@ class _Layer:
             paint(answers.values, "Value", cmap="viridis")
 
         crossing = [lead for lead in leads if lead.min() < 0 < lead.max()]
-        if crossing and min(map(len, spans)) > 1 and not (cells and self._show == "action"):
+        if crossing and min(map(len, spans)) > 1:
+            # Between whole numbers there is nothing to interpolate, so it follows the cells' edges.
+            x, y = (
+                np.add.outer(span, [-0.499, 0.499]).ravel() if is_whole else span
+                for span, is_whole in zip(spans, whole, strict=True)
+            )
             for lead in crossing:
-                axes.contour(*spans, on_plane(lead), [0], colors="black", linewidths=1.2)
+                plane = on_plane(lead).repeat(1 + whole[0], 1).repeat(1 + whole[1], 0)
+                axes.contour(x, y, plane, [0], colors="black", linewidths=1.2)
             handles.append(Line2D([], [], color="black", linewidth=1.2, label=boundary))
         return handles
 

@@ -34,6 +34,13 @@ class Run:
     def tags(self) -> set[str]:
         return set(self._points)
 
+    def is_part_of(self, other: "Run") -> bool:
+        """Whether its losses are the other's first ones, as when one seed was run twice."""
+        own, others = (run._points.get("train/loss") for run in (self, other))
+        if own is None or others is None:
+            return False
+        return np.array_equal(own[:, ::2], others[: len(own), ::2])
+
     def curve(self, tag: str, axis: Axis) -> tuple[np.ndarray, np.ndarray]:
         """A tag's finite values, and where they lie on the axis."""
         points = self._points[tag]
@@ -62,9 +69,12 @@ def find_runs(places: Iterable[PathLike]) -> list[Run]:
 
 
 def group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
-    groups = collections.defaultdict(list)
+    """A run that only repeats another is no further seed, and is left out."""
+    groups: dict[str, list[Run]] = {}
     for run in runs:
-        groups[json.dumps(run.settings, sort_keys=True, default=str)].append(run)
+        group = groups.setdefault(json.dumps(run.settings, sort_keys=True, default=str), [])
+        if not any(run.is_part_of(other) for other in group):
+            group[:] = [*(other for other in group if not other.is_part_of(run)), run]
     return list(groups.values())
 
 

@@ -35,10 +35,20 @@ def claimed(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
         path = folder / _SETTINGS
         if not path.exists():
             write_yaml(path, settings)
-        elif yaml.safe_load(path.read_bytes()) != yaml.safe_load(yaml.safe_dump(dict(settings))):
+        elif names := _differences(
+            yaml.safe_load(path.read_bytes()), yaml.safe_load(yaml.safe_dump(dict(settings)))
+        ):
             raise OptionError(
-                f"{folder} holds runs with other settings, which {path} lists. Choose another."
+                f"{folder} holds runs with other settings ({', '.join(names)}). Choose another "
+                "folder."
             )
         yield
     finally:
         lock.release()
+
+
+def _differences(saved: Any, own: Any, name: str = "all") -> list[str]:
+    if not (isinstance(saved, dict) and isinstance(own, dict)):
+        return [] if saved == own else [name]
+    keys = dict.fromkeys([*saved, *own])
+    return [each for key in keys for each in _differences(saved.get(key), own.get(key), str(key))]

@@ -56,4 +56,6 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
     if os.getpid() != parent:
+        if hasattr(os, "setsid"):
+            os.setsid()  # Ctrl-C is for the parent, which then ends its workers.
         threading.Thread(target=watch, daemon=True).start()

@@ -41,7 +41,7 @@ def train_seeds(
 
     Args:
         config: The name of a shipped config, a YAML file, or what such a file holds.
-        seeds: How many. They count up from the config's `seed_everything`, or from 0.
+        seeds: How many. They count up from `seed_everything`, here or in the config, or from 0.
         episodes: For each score.
         jobs: Runs at a time. By default, one for each core.
         output: The folder for the runs. Those that it already holds are resumed.
@@ -91,5 +91,14 @@ def _describe(run: Result) -> str:
 
 
 def _write_scores(path: Path, runs: list[Result]) -> None:
+    """Rows of earlier calls stay, and a run that had finished then keeps its time."""
+    earlier = csv.DictReader(path.read_text("utf-8").splitlines() if path.exists() else [])
+    rows: dict[int, dict[str, Any]] = {int(row["seed"]): row for row in earlier}
+    for run in runs:
+        old = rows.get(run.seed, {})
+        kept = {"seconds": old["seconds"]} if old.get("steps") == str(run.steps) else {}
+        rows[run.seed] = run._asdict() | kept
     with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([Result._fields, *runs])
+        writer = csv.DictWriter(file, Result._fields, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows[seed] for seed in sorted(rows))

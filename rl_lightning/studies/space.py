@@ -1,5 +1,6 @@
 """A search space: for each option, a list of choices or a range."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping
@@ -85,15 +86,17 @@ class Space:
         for name, entry in self.entries.items():
             for value in entry if isinstance(entry, list) else (entry.low, entry.high):
                 amended = Settings.of(settings, {name: value})
-                option = name.partition(".")[0]
-                is_first = value is (entry[0] if isinstance(entry, list) else entry.low)
-                if option not in fields or (option == "env_kwargs" and is_first):
+                if name.partition(".")[0] not in fields.keys() - {"env_kwargs"}:
                     with quiet_lightning():
                         RLCLI(amended)  # Only building the module can tell.
                 options = type(module.options).parse(
                     {key: item for key, item in amended.options.items() if key in fields}
                 )
-            if isinstance(entry, Range) and _takes_whole_numbers(name, entry, options):
+            if isinstance(entry, Range) and _takes_whole_numbers(
+                name, entry, options, type(module)
+            ):
+                if entry.step is not None and entry.step % 1:
+                    raise OptionError(f"In the space, {name} needs a whole step, not {entry.step}.")
                 self._whole.add(name)
 
     def to_data(self) -> dict[str, Any]:
@@ -140,12 +143,15 @@ def _parse(name: Any, entry: Any) -> list[Any] | Range:
         raise OptionError(f"In the space, {name} must be {_FORMS} ({reason}).") from None
 
 
-def _takes_whole_numbers(name: str, entry: Range, options: Any) -> bool:
+def _takes_whole_numbers(name: str, entry: Range, options: Any, module_class: type) -> bool:
     """The option's own type decides, so that 0 to 1 means any share. Else, how it is written."""
     if name.partition(".")[0] in SCHEDULE_OPTIONS:
         return False
     if name in type(options).model_fields:
         return isinstance(getattr(options, name), int)
+    parameter = inspect.signature(module_class).parameters.get(name)
+    if parameter and (parameter.annotation in (float, "float") or type(parameter.default) is float):
+        return False
     return all(isinstance(number, int) for number in (entry.low, entry.high, entry.step or 1))
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.errors import OptionError, require_count
@@ -49,13 +51,13 @@ class Task(NamedTuple):
 def prepare(config: Config, options: dict[str, Any], episodes: int) -> Task:
     """Whatever is wrong with the settings shows now, before any process starts."""
     require_count("episodes", episodes, most=1_000_000)
+    first_seed = options.pop("seed_everything", None)
     settings = Settings.of(config, options)
     if settings.ckpt_path is not None:
         raise OptionError(
             "ckpt_path resumes one run. To start all from its weights, use init_from."
         )
-    if settings.seed is None:
-        settings.seed = 0
+    settings.seed = (settings.seed or 0) if first_seed is None else first_seed
     with quiet_lightning():
         cli = RLCLI(settings)
         if cli.build_trainer().world_size > 1:
@@ -76,8 +78,10 @@ def train_and_score(
     stopwatch = _Stopwatch(watch)
     with quiet_lightning(), contextlib.redirect_stdout(io.StringIO()):
         cli = RLCLI(settings)
-        trainer = cli.build_trainer(default_root_dir=root, enable_progress_bar=False)
-        trainer.callbacks.append(stopwatch)  # type: ignore[attr-defined]
+        trainer: Any = cli.build_trainer(default_root_dir=root)
+        trainer.loggers = _loggers_in(root, trainer.loggers)
+        silent = [each for each in trainer.callbacks if not isinstance(each, ProgressBar)]
+        trainer.callbacks = [*silent, stopwatch]
         try:
             trainer.fit(cli.model, ckpt_path=earlier)
         except SystemExit as stop:  # The run has saved itself, and the study must stop too.
@@ -89,6 +93,13 @@ def train_and_score(
     solved = threshold is not None and last is not None and last >= threshold
     seconds = math.nan if earlier else stopwatch.seconds
     return Result(seed, score, model.num_timesteps, seconds, solved, folder)
+
+
+def _loggers_in(root: Path, loggers: list[Logger]) -> list[Logger]:
+    """A logger that writes a folder would take the run out of the study's own."""
+    tables = [CSVLogger(root)] if any(isinstance(each, CSVLogger) for each in loggers) else []
+    others = [each for each in loggers if not isinstance(each, CSVLogger | TensorBoardLogger)]
+    return [TensorBoardLogger(root), *tables, *others]
 
 
 def _score(model: RLModule, checkpoint: Path, episodes: int) -> float:

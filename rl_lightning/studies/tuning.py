@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+import secrets
 import shlex
 import shutil
 import typing
@@ -93,6 +94,8 @@ def tune(
     jobs = count_jobs(jobs)
     path = None if output is None else checked_path(output, (".yaml", ".yml"))
     task = prepare(config, options, episodes)
+    if path is not None and path.resolve() in task.settings.files:
+        raise OptionError(f"The output {path} is the starting config. Name another file.")
     if objective == "time":
         task.settings.options["reward_threshold"] = _threshold(task)
     checked = Space(space, task.settings, task.module)
@@ -137,13 +140,22 @@ def _name(task: Task, identity: Mapping[str, Any]) -> str:
     algorithm = type(task.module).__name__.removesuffix("Module")
     words = re.findall(r"[a-z0-9]+", f"{algorithm} {task.module.plain_options['env']}".lower())
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    if user_code.is_unsaved(
+        identity
+    ):  # Two lambdas look alike, so no earlier study is known to fit.
+        digest = secrets.token_hex()
     return f"{'-'.join(words)[:60]}-{digest[:8]}"
 
 
 def _run_trials(search: "Search", trials: int, jobs: int) -> None:
     started, done = search.requeue_interrupted(), len(search.finished())
     say(f"Study {shown(search.folder)}: {done} of {trials} trials done, {jobs} at a time.")
-    say("If stopped, the same command goes on.")
+    how = (
+        "name it as study"
+        if user_code.is_unsaved(search.settings.to_config())
+        else "run this again"
+    )
+    say(f"If stopped, {how} to go on.")
     tasks = [functools.partial(search.run_trial, started + n) for n in range(trials - done)]
     for trial in as_they_finish(tasks, jobs, search.settings.options.get("env")):
         done += 1

@@ -7,10 +7,13 @@ import torch
 
 from rl_lightning.experience.actor import Actor
 from rl_lightning.training import compiler, cuda_graphs, inductor
+from rl_lightning.training.constants import Constants
 from rl_lightning.training.programs import Program, Runner, Uncompilable, program_over
 
 Setting = Literal["auto"] | bool
 Method = Literal["compiled", "traced", "captured"]
+
+_DEVICES = ("cpu", "cuda")
 
 # Rough costs in seconds. They are constants, not measurements, so that a seed gives one result.
 _COSTS = {"compiled": 8.0, "traced": 0.5, "captured": 0.1}
@@ -36,13 +39,18 @@ def is_small(policy: Any, workload: Workload) -> bool:
     return not policy.encoder.is_deep and weights * workload.rows <= _SMALL_UPDATE
 
 
+def require_device(device: torch.device) -> None:
+    if device.type not in _DEVICES:
+        raise Uncompilable("only the CPU and CUDA have a compiled path")
+
+
 def choose_method(setting: Setting, policy: Any, workload: Workload) -> Method | None:
     """Raises `Uncompilable` if `setting` asks for what the device cannot give."""
     if setting is False:
         return None
-    if policy.device.type not in ("cpu", "cuda"):
-        if setting is True:
-            raise Uncompilable("only the CPU and CUDA have a compiled path")
+    if setting is True:
+        require_device(policy.device)
+    elif policy.device.type not in _DEVICES:
         return None
     methods: list[Method] = ["captured"] if policy.device.type == "cuda" else ["compiled", "traced"]
     if setting is True:
@@ -71,7 +79,9 @@ def acting_program(actor: Actor) -> Program:
 
 
 def quicken(actor: Actor) -> None:
-    """Without a build, and with the same results to the last bit."""
+    """Without a build, with the same results to the last bit, and only for our own networks."""
+    if actor.policy.device.type not in _DEVICES or Constants(actor.policy).has_users_code:
+        return
     method: Method = "captured" if actor.policy.device.type == "cuda" else "traced"
     with torch.autocast(actor.policy.device.type, enabled=False):
         (runner,) = accelerate({"": acting_program(actor)}, method).values()

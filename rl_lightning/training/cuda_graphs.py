@@ -30,6 +30,9 @@ def capture(program: Program) -> Runner:
     def run(inputs: list[Tensor]) -> list[Tensor]:
         for own, given in zip(program.inputs, inputs, strict=True):
             own.copy_(given, non_blocking=True)
+        for own, given in zip(tensors, program.state, strict=False):
+            if own.data_ptr() != given.data_ptr():  # As after `weight.data = ...`.
+                own.copy_(given.detach())
         graph.replay()
         return [output.clone() for output in outputs]
 

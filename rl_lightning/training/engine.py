@@ -16,7 +16,9 @@ from rl_lightning.training.acceleration import (
     accelerate,
     acting_program,
     choose_method,
+    require_device,
 )
+from rl_lightning.training.constants import Constants
 from rl_lightning.training.flat_update import FlatUpdate, check_optimizer
 from rl_lightning.training.programs import Uncompilable
 from rl_lightning.training.update import VETO, LightningUpdate, Update
@@ -31,6 +33,7 @@ class Engine:
         self._module = module
         self._stream = stream
         self._reports: list[Tensor] = []
+        self._constants: Constants | None = None
         self._step: FlatUpdate | LightningUpdate
         self._obstacle: Uncompilable | None = None
         """Why updates cannot be compiled."""
@@ -44,6 +47,8 @@ class Engine:
     def compile(self, setting: Setting, workload: Workload) -> None:
         """Speeds up what can be, if `setting` asks for it or the workload repays the cost."""
         actor, step = self._stream.actor, self._step
+        if self._stream.progress.setup_changes:
+            return
         if self._obstacle is not None:
             workload = workload._replace(updates=0)
         try:
@@ -57,13 +62,16 @@ class Engine:
         if method is None:
             return
 
+        constants = self._constants = Constants(actor.policy)
         programs = {"Acting": acting_program(actor)}
         if not isinstance(step, FlatUpdate):
             say(f"Updating eagerly, because {self._obstacle}.")
         elif method == "compiled" or not workload.rows_vary:
             rows = _EXAMPLE_ROWS if workload.rows_vary else workload.rows
             example = self._module.example_batch(rows)
-            update = step.program(example, any_rows=workload.rows_vary, fused=method != "compiled")
+            update = step.program(
+                example, constants, any_rows=workload.rows_vary, fused=method != "compiled"
+            )
             programs = {"Updating": update, **programs}  # The longer build starts first.
 
         for name, result in accelerate(programs, method).items():
@@ -71,6 +79,7 @@ class Engine:
                 say(f"{name} eagerly, because {result}.")
             elif name == "Acting":
                 actor.runner = result
+                actor.before_acting = self._check_constants if constants.has_users_code else None
             elif isinstance(step, FlatUpdate):
                 step.runner = result
         runners = {"acting": actor.runner, "updates": getattr(step, "runner", None)}
@@ -82,12 +91,8 @@ class Engine:
             self._step.release()
 
     def update(self, batch: Any) -> Update:
+        self._check_constants()
         step = self._step
-        if isinstance(step, FlatUpdate) and (change := step.change()):
-            say(f"Updating eagerly from here on, because {change}.")
-            self._stream.progress.setup_changes = True
-            step.release()
-            step = self._step = LightningUpdate(self._module, self._stream.ranks)
         report, *errors = step(batch)
         self._reports.append(report)
         vetoed = step.names[-1] == VETO and report.tolist()[-1] > 0
@@ -109,10 +114,22 @@ class Engine:
         }
         return figures, len(reports)
 
+    def _check_constants(self) -> None:
+        """Leaves the quick paths for good, if something that they took to be fixed has changed."""
+        step = self._step
+        change = self._constants and self._constants.change()
+        if change := change or (isinstance(step, FlatUpdate) and step.change()):
+            say(f"Training eagerly from here on, because {change}.")
+            self._stream.progress.setup_changes = True
+            self._constants = self._stream.actor.runner = None
+            if isinstance(step, FlatUpdate):
+                step.release()
+                self._step = LightningUpdate(self._module, self._stream.ranks)
+                self._step.names = step.names
+
     def _check_plain_setup(self) -> None:
         trainer = self._module.trainer
-        if self._module.device.type not in ("cpu", "cuda"):
-            raise Uncompilable("only the CPU and CUDA have a compiled path")
+        require_device(self._module.device)
         check_optimizer(trainer.optimizers[0])
         if self._stream.progress.setup_changes:
             raise Uncompilable("the loss or the frozen weights change as the run goes")

@@ -1,8 +1,7 @@
 """The same gradient step for plain Adam on one device, in far fewer calls or in one."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.optim.adam import adam
 
 from rl_lightning.experience.batches import columns, with_columns
 from rl_lightning.objectives.losses import Loss
+from rl_lightning.training.constants import Constants
 from rl_lightning.training.programs import (
     Program,
     Runner,
@@ -56,9 +56,15 @@ class FlatUpdate:
         self.weights = self._flat[:1]
         self._rate = torch.zeros((), device=module.device)
         self._rate_value = 0.0
-        self._numbers_read: dict[str, float] = {}
+        self._rows: int | None = None
+        self._views = [weight.detach() for weight in self._pieces]
+        self._addresses = [view.data_ptr() for view in self._views]
+        self._optimizer = optimizer
+        self._first_state = optimizer.state[self._pieces[0]]
 
     def __call__(self, batch: Any) -> Sequence[Tensor]:
+        if [weight.data_ptr() for weight in self._pieces] != self._addresses:
+            self._take_back_weights()
         if self._module.num_updates % _TIDY_INTERVAL == 0:
             for moment in self._flat[1:3]:
                 moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0)
@@ -73,7 +79,9 @@ class FlatUpdate:
         self._fused_step(self._flat, self._gradients(loss, self._pieces), self._rate, loss.veto)
         return self._report(loss)
 
-    def program(self, example: Any, *, any_rows: bool, fused: bool) -> Program:
+    def program(
+        self, example: Any, constants: Constants, *, any_rows: bool, fused: bool
+    ) -> Program:
         """Batches with other rows than `example`, or with one if `any_rows`, stay eager.
 
         Adam is torch's `fused` kernel, or else plain operations, which Inductor fuses itself.
@@ -94,7 +102,7 @@ class FlatUpdate:
             batch = with_columns(example, rest[len(others) :])
 
             def learn() -> Loss:
-                with _watch_reads(self._module, self._numbers_read):
+                with constants.noting_reads(self._module):
                     loss = loss_of(self._module, batch)
                 gradients = self._gradients(loss, list(weights.values()))
                 (self._fused_step if fused else self._plain_step)(old, gradients, rate, loss.veto)
@@ -110,17 +118,20 @@ class FlatUpdate:
     def release(self) -> None:
         """Gives each weight its own memory again, aligned as in a policy that is loaded."""
         for weight in self._pieces:
-            if weight.is_cpu:  # A CUDA graph would go on reading the old address.
-                weight.data = weight.data.clone()
+            weight.data = weight.data.clone()
 
     def change(self) -> str | None:
         """Something that this step took to be constant, and that no longer is."""
         if [weight.requires_grad for weight in self._group["params"]] != self._thawed:
             return "weights were frozen or thawed"
-        for name, value in self._numbers_read.items():
-            if getattr(self._module, name) != value:
-                return f"the loss reads `{name}`, which changed"
+        if self._optimizer.state.get(self._pieces[0]) is not self._first_state:
+            return "the optimiser's state was replaced"
         return None
+
+    def _take_back_weights(self) -> None:
+        """`weight.data = ...` leaves a weight in memory of its own, where Adam would miss it."""
+        for weight, view in zip(self._pieces, self._views, strict=True):
+            weight.data = view.copy_(weight.detach())
 
     def _gradients(self, loss: Loss, weights: list[Tensor]) -> Tensor:
         parts = torch.autograd.grad(loss.value, weights, materialize_grads=True)
@@ -176,26 +187,6 @@ class FlatUpdate:
     def _report(self, loss: Loss) -> list[Tensor]:
         self.names, report = report_of(loss)
         return report
-
-
-@contextlib.contextmanager
-def _watch_reads(module: Any, numbers: dict[str, float]) -> Iterator[None]:
-    """A trace freezes Python's numbers, so notes those that a user's loss takes from the module."""
-    original: Any = type(module)
-
-    def read(instance: Any, name: str) -> Any:
-        if name in ("progress", "trainer", "_trainer"):
-            raise Uncompilable("the loss logs, or reads a counter such as num_timesteps")
-        value = original.__getattribute__(instance, name)
-        if type(value) in (bool, int, float) and name != "training":
-            numbers[name] = value
-        return value
-
-    module.__class__ = type(original.__name__, (original,), {"__getattribute__": read})
-    try:
-        yield
-    finally:
-        module.__class__ = original
 
 
 def _flatten(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -4,12 +4,15 @@ import hashlib
 import importlib
 import math
 import os
+import pickle
+import random
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
@@ -43,8 +46,11 @@ def inspect(program: Program) -> tuple[str, Program]:
     It is many times quicker than tracing, and refuses what a trace would freeze.
     """
     tensors = program.copies()
-    with torch.random.fork_rng(devices=[]), _Recorder(tensors) as recorder:
+    generators = pickle.dumps((random.getstate(), np.random.get_state()))
+    with torch.random.fork_rng(devices=[]), _StayInTorch(), _Recorder(tensors) as recorder:
         outputs = program.function(*tensors)
+    if pickle.dumps((random.getstate(), np.random.get_state())) != generators:
+        raise Uncompilable("it draws random numbers")
     lines = [*recorder.lines, recorder.describe(outputs), str(program.any_rows)]
     # This file decides how those operations are built.
     digest = hashlib.sha256("\n".join(lines).encode() + Path(__file__).read_bytes()).hexdigest()
@@ -149,6 +155,15 @@ class _Graph(torch.nn.Module):
         return tuple(self.traced(list(tensors)))
 
 
+class _StayInTorch(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+            raise Uncompilable("it takes a tensor's values out of torch, as `.numpy()` does")
+        return func(*args, **(kwargs or {}))
+
+
 class _Recorder(TorchDispatchMode):
     """Writes down each operation with its arguments. Tensors go by their order of appearance."""
 
@@ -164,6 +179,11 @@ class _Recorder(TorchDispatchMode):
     ) -> Any:
         if torch.Tag.data_dependent_output in func.tags:
             raise Uncompilable("it reads a tensor's value in Python, as `if` or `.item()` does")
+        is_gather = func is torch.ops.aten.index.Tensor and all(
+            index is None or index.dtype != torch.bool for index in args[1]
+        )
+        if torch.Tag.dynamic_output_shape in func.tags and not is_gather:
+            raise Uncompilable("a shape in it depends on values, as in indexing by a mask")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Uncompilable("it draws random numbers, as dropout does")
         if func is torch.ops.aten.lift_fresh.default:  # A constant, from `torch.tensor`.

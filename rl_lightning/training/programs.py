@@ -51,7 +51,15 @@ def call_with_state(
 ) -> Any:
     """Runs `function` while `state` stands in for the module's parameters and buffers."""
     renamed = {f"module.{name}": tensor for name, tensor in state.items()}
-    return torch.func.functional_call(_Caller(module), renamed, (function,))
+
+    def checked() -> Any:
+        result = function()
+        for name, tensor in named_state(module).items():
+            if tensor is not state.get(name):
+                raise Uncompilable(f"it assigns to `{name}`, instead of changing it in place")
+        return result
+
+    return torch.func.functional_call(_Caller(module), renamed, (checked,))
 
 
 def named_state(module: nn.Module) -> dict[str, Tensor]:

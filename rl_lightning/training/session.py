@@ -119,5 +119,5 @@ class Session(Callback):
             n_envs=options.n_eval_envs,
             greedy=options.eval_deterministic,
             step_limit=options.max_eval_episode_steps or step_limit,
-            may_trace=options.compile is not False and self.module.device.type in ("cpu", "cuda"),
+            may_trace=options.compile is not False,
         )
