@@ -1,68 +1,56 @@
 """Trains configs over several seeds, and scores each run's checkpoints on 100 new episodes.
 
-    python benchmarks/scores.py ppo/cartpole dqn/cartpole --seeds 1 2 3 4 5 [FLAG=VALUE ...]
-
-Other flags go to `fit`.
+python benchmarks/scores.py ppo/cartpole dqn/cartpole --seeds 5 [--output FOLDER]
 """
 
 import argparse
-import re
+import contextlib
+import io
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from rl_lightning.checkpoints.file import SECTION, read_checkpoint
+from lightning import seed_everything
 
-TEST_SEED = 1_000_000
+from rl_lightning import train_seeds
+from rl_lightning.launch.lightning_cli import module_class, quiet_lightning
+from rl_lightning.launch.settings import Settings
+from rl_lightning.studies.training import score_checkpoint
+from rl_lightning.training.run_folder import LAST
 
-
-def command(*words: str) -> str:
-    result = subprocess.run(
-        [sys.executable, "-m", "rl_lightning", *words], capture_output=True, text=True
-    )
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout
+EPISODES = 100
 
 
-def score(checkpoint: Path, seed: int) -> float:
-    flags = ["--model.n_eval_episodes=100", "--model.n_eval_envs=100", "--trust"]
-    printed = command(
-        "test", f"--ckpt_path={checkpoint}", f"--seed_everything={TEST_SEED + seed}", *flags
-    )
-    return float(re.search(r"mean (\S+),", printed)[1])
-
-
-def train(config: str, seed: int, flags: list[str]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as root:
-        settings = [f"--config={config}", f"--seed_everything={seed}"]
-        command("fit", *settings, f"--trainer.default_root_dir={root}", *flags)
-        checkpoints = Path(root, "lightning_logs/version_0/checkpoints")
-        progress = read_checkpoint(checkpoints / "last.ckpt")[SECTION]["progress"]
-        return {
-            "steps": progress["timesteps"],
-            "best": score(checkpoints / "best.ckpt", seed),
-            "last": score(checkpoints / "last.ckpt", seed),
-            "training": statistics.fmean(progress["recent_scores"]),
-        }
+def table_row(config: str, seeds: int, folder: Path) -> list[str]:
+    report = train_seeds(config, seeds, episodes=EPISODES, output=folder, seed_everything=1)
+    settings = Settings.of(config)
+    seed_everything(0, verbose=False)
+    module = module_class(settings.class_path)(**settings.options)
+    with quiet_lightning():
+        last = [score_checkpoint(module, run.folder / LAST, EPISODES) for run in report.runs]
+    return [
+        f"`{config}`",
+        f"{statistics.median(run.steps for run in report.runs):,.0f}",
+        f"{statistics.median(run.seconds for run in report.runs):.1f}",
+        "{:.3g} ({:.3g} to {:.3g})".format(*report.score),
+        f"{min(run.score for run in report.runs):.3g}",
+        f"{min(last):.3g}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="+")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
-    arguments, flags = parser.parse_known_args()
-    print("| Config | Steps | `best.ckpt` | `last.ckpt` | Last 100 training episodes, median |")
-    print("|---" * 5 + "|")
-    for config in arguments.configs:
-        runs = [train(config, seed, flags) for seed in arguments.seeds]
-        best, last = (", ".join(f"{run[name]:.3g}" for run in runs) for name in ("best", "last"))
-        steps, training = (
-            statistics.median(run[name] for run in runs) for name in ("steps", "training")
-        )
-        print(f"| `{config}` | {steps:,.0f} | {best} | {last} | {training:.3g} |", flush=True)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--output", help="keep the runs in this folder")
+    arguments = parser.parse_args()
+    print("| Config | Steps | Seconds | Score | Worst `best.ckpt` | Worst `last.ckpt` |")
+    print("|---" * 6 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for config in arguments.configs:
+            with contextlib.redirect_stdout(io.StringIO()):
+                row = table_row(config, arguments.seeds, Path(arguments.output or scratch, config))
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

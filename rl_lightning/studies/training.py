@@ -88,7 +88,8 @@ def train_and_score(
             raise KeyboardInterrupt if stop.code in (1, 128 + signal.SIGINT) else stop from None
         model, folder = cli.model, cli.model.run_folder
         assert folder is not None
-        score = _score(model, folder / (BEST if (folder / BEST).exists() else LAST), episodes)
+        checkpoint = folder / (BEST if (folder / BEST).exists() else LAST)
+        score = score_checkpoint(model, checkpoint, episodes, type(trainer.accelerator)())
     threshold, last = model.options.reward_threshold, model.progress.last_evaluation
     solved = threshold is not None and last is not None and last >= threshold
     seconds = math.nan if earlier else stopwatch.seconds
@@ -102,11 +103,13 @@ def _loggers_in(root: Path, loggers: list[Logger]) -> list[Logger]:
     return [TensorBoardLogger(root), *tables, *others]
 
 
-def _score(model: RLModule, checkpoint: Path, episodes: int) -> float:
+def score_checkpoint(
+    model: RLModule, checkpoint: Path, episodes: int, accelerator: Any = "cpu"
+) -> float:
     """A test draws on a stream of its own, so no episode has helped to choose the checkpoint."""
     model.options = model.options.model_copy(update={"n_eval_episodes": episodes})
     trainer = Trainer(
-        accelerator=type(model.trainer.accelerator)(),
+        accelerator=accelerator,
         devices=1,
         logger=False,
         enable_checkpointing=False,

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import filelock
 import platformdirs
 import torch
 
@@ -22,6 +23,7 @@ _LAUNCH = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     f"from {inductor.__name__} import build; build(*sys.argv[1:3])"
 )
+_LONGEST_WAIT = 180
 
 
 def cache_folder() -> Path:
@@ -44,6 +46,8 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
             try:
                 digest, program = inductor.inspect(program)
                 cached = _cache_path(digest)
+                if not cached.is_file():
+                    _wait_for_turn(cached, cleanup)
                 with contextlib.suppress(RuntimeError):  # A damaged build is made again.
                     if cached.is_file():
                         results[name] = inductor.load(cached, program.state)
@@ -56,6 +60,13 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
         for name, build in builds.items():
             results[name] = build.finish()
     return results
+
+
+def _wait_for_turn(cached: Path, cleanup: contextlib.ExitStack) -> None:
+    """Of parallel runs that need one build, the first makes it, if the cache can be locked."""
+    with contextlib.suppress(OSError):  # A timeout is one too.
+        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        cleanup.enter_context(filelock.FileLock(cached.with_suffix(".lock"), _LONGEST_WAIT))
 
 
 class _Build:

@@ -121,6 +121,13 @@ def flush_logs(trainer: Trainer) -> None:
         connector.log_metrics(connector.metrics["log"])
         for result in (trainer._results or {}).values():
             result._forward_cache = None
+            if trainer.strategy.root_device.type == "cpu":
+                # Each `self.log` would search the result for tensors to move: most of its cost.
+                vars(result)["to"] = functools.partial(_unmoved, result)
+
+
+def _unmoved(result: Any, *_: Any, **__: Any) -> Any:
+    return result
 
 
 def checkpoint_to_load() -> Path | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
+from rl_lightning.reports.events import EVENT_FILES
 from rl_lightning.training import resume
 from rl_lightning.training.pacing import Pacing
 from rl_lightning.training.run_folder import BEST, LAST
@@ -83,6 +84,6 @@ def _next_commands(module: "RLModule", pacing: Pacing, folder: Path) -> list[str
             commands["Resume"] = command("fit", LAST)
         scored = BEST if (folder / BEST).exists() else LAST
         commands["Score"] = command("test", scored, "--model.n_eval_episodes", "100")
-    if any(folder.glob("events.out.tfevents.*")):
+    if any(folder.glob(EVENT_FILES)):
         commands["Curves"] = f"tensorboard --logdir {shlex.quote(shown(folder))}"
     return [f"  {label + ':':8}{text}" for label, text in commands.items()]
