@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import threading
 import time
@@ -29,7 +30,7 @@ def as_they_finish(tasks: Sequence[Callable[[], T]], jobs: int, env: Any) -> Ite
     If the user's script registered the id `env`, the processes get that registration too.
     """
     if jobs == 1:
-        yield from (task() for task in tasks)
+        yield from map(_tidily, tasks)
         return
     spec = gymnasium.registry.get(env) if isinstance(env, str) else None
     parallel = joblib.Parallel(jobs, "loky", return_as="generator_unordered", batch_size=1)
@@ -43,7 +44,16 @@ def _run(task: Callable[[], T], parent: int, folder: str, spec: Any) -> T:
     if spec is not None and not str(spec.entry_point).startswith("ale_py."):
         gymnasium.registry[spec.id] = spec
     with contextlib.chdir(folder):
-        return task()
+        return _tidily(task)
+
+
+def _tidily(task: Callable[[], T]) -> T:
+    """A Trainer and its module refer to each other, so a replay would outlive its run."""
+    began = time.monotonic()
+    result = task()
+    if time.monotonic() - began > 1:  # A briefer run leaves too little to repay a collection.
+        gc.collect()
+    return result
 
 
 @functools.cache
