@@ -101,6 +101,10 @@ def test_two_lambdas_do_not_share_a_study():
     assert [report.finalists[0].values[0] for report in reports] == pytest.approx([-0.7, -1.7])
 
 
+def test_without_evaluation_the_last_policy_is_scored():
+    assert train_seeds(TARGET, 1, episodes=1, eval_freq=0).score.iqm == pytest.approx(-0.7)
+
+
 def test_a_seed_that_diverges_counts_as_the_worst():
     options = dict(env="CartPole-v1", learning_rate=1e30, max_grad_norm=None, activation="relu")
     report = train_seeds(TARGET, 1, jobs=1, **options, total_timesteps=100)

@@ -26,6 +26,7 @@ from rl_lightning.training import lightning_internals, resume, subclassing
 from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.evaluation import EvaluationDataset
 from rl_lightning.training.fit import Fit
+from rl_lightning.training.saving import forget_savers
 from rl_lightning.training.schedules import Coefficients, as_function
 from rl_lightning.training.session import Session
 from rl_lightning.training.state import RunState
@@ -233,6 +234,8 @@ class RLModule(LightningModule, ABC):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         lightning_internals.forget_loops(checkpoint)
+        if not isinstance(self.session, Fit):  # Or a test would miss the callbacks that saved it.
+            forget_savers(checkpoint)
 
     def _optimizer_factory(self) -> Callable[..., torch.optim.Optimizer]:
         if self.options.optimizer is None:

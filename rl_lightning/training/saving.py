@@ -57,6 +57,12 @@ def install_checkpoint_io(trainer: Trainer) -> None:
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
+def forget_savers(checkpoint: dict[str, Any]) -> None:
+    states = checkpoint.get("callbacks", {})
+    for key in [key for key in states if key.startswith(RunCheckpoints.__name__)]:
+        del states[key]
+
+
 class RunCheckpoints(ModelCheckpoint):
     """A `ModelCheckpoint` by type, so that `ckpt_path="best"` and `"last"` find its files."""
 
