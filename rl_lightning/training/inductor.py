@@ -137,7 +137,14 @@ def _power(base: float, exponent: Tensor) -> Any:
     return (exponent * math.log(base)).exp() if base > 0 else NotImplemented
 
 
+def _divide(values: Tensor, divisor: Any) -> Any:
+    """Multiplying is several times quicker, and Adam's loop is bound by its divisions."""
+    is_scalar = isinstance(divisor, Tensor) and not divisor.ndim and divisor.is_floating_point()
+    return values * divisor.reciprocal() if is_scalar and values.ndim else NotImplemented
+
+
 _REWRITES: Any = {
+    torch.ops.aten.div.Tensor: _divide,
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.addmm.default: _addmm,
     torch.ops.aten.pow.Scalar: _power,
