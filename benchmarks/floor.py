@@ -1,13 +1,14 @@
 """The least that a workload could take here: its environment steps, and its matrix products."""
 
 import contextlib
+import sys
 import time
 
 import numpy as np
 import torch
 from measure import our_module
 from torch.utils.flop_counter import FlopCounterMode
-from workloads import Workload
+from workloads import WORKLOADS, Workload
 
 from rl_lightning.experience.actor import Actor
 
@@ -45,3 +46,7 @@ def floor(workload: Workload, updates: int) -> tuple[float, float]:
                 envs.reset(ended, [None] * len(ended))
         stepping = 10 * (time.perf_counter() - began)
     return stepping, operations / matrix_rate()
+
+
+if __name__ == "__main__":
+    print("{:.1f} + {:.1f} s".format(*floor(WORKLOADS[sys.argv[1]], int(sys.argv[2]))))

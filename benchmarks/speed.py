@@ -15,7 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from floor import floor
 from peers import peer_python
 from workloads import WORKLOADS
 
@@ -39,6 +38,12 @@ def measure(python: Path | str, *arguments: str, **environment: str) -> Run:
     run = json.loads(result.stdout.splitlines()[-1]) | {"whole": time.perf_counter() - began}
     print(*arguments, environment or "", run, file=sys.stderr, flush=True)
     return run
+
+
+def floor(name: str, updates: float) -> str:
+    """In a process of its own, since this one's size counts in each child's peak memory."""
+    command = [sys.executable, Path(__file__).with_name("floor.py"), name, str(updates)]
+    return subprocess.check_output(command, text=True).splitlines()[-1]
 
 
 def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]:
@@ -84,7 +89,7 @@ def table_row(name: str, runs: dict[str, list[Run]], device: str) -> list[str]:
         f"**{fastest / median('ours'):.1f}x**",
         f"{median('sb3') / median('no compiler'):.1f}x",
         f"{median('sb3', 'whole'):.1f} / {median('cold', 'whole'):.1f} s",
-        "{:.1f} + {:.1f} s".format(*floor(WORKLOADS[name], updates)) if device == "cpu" else "nan",
+        floor(name, updates) if device == "cpu" else "nan",
         " / ".join(f"{median(side, 'mb'):.0f}" for side in ("sb3", "sbx", "ours")),
     ]
     return ["-" if cell.startswith("nan") else cell.replace("nan", "-") for cell in cells]
