@@ -117,8 +117,10 @@ class Engine:
     def _check_constants(self) -> None:
         """Leaves the quick paths for good, if something that they took to be fixed has changed."""
         step = self._step
-        change = self._constants and self._constants.change()
-        if change := change or (isinstance(step, FlatUpdate) and step.change()):
+        change = None if self._constants is None else self._constants.change()
+        if change is None and isinstance(step, FlatUpdate):
+            change = step.change()
+        if change is not None:
             say(f"Training eagerly from here on, because {change}.")
             self._stream.progress.setup_changes = True
             self._constants = self._stream.actor.runner = None
