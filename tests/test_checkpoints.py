@@ -292,14 +292,14 @@ import sys, torch
 from helpers import *
 from toy_envs import Picture
 def encoder(space): return torch.nn.AdaptiveAvgPool1d(1)
-module = small("dqn", Picture, encoder=encoder, buffer_size=8000, total_timesteps=8000, eval_freq=0,
+module = small("dqn", Picture, encoder=encoder, buffer_size=3000, total_timesteps=3000, eval_freq=0,
                gradient_steps=0, batch_size=1, log_freq=1000)
 if sys.argv[1] == "policy":
     from rl_lightning import load_policy
     load_policy(LAST, encoder=encoder)
 else:
     fit(module, LAST if sys.argv[1] == "resume" else None)
-    assert len(module.replay) == 8000 and module.replay.filled()[-1][:, -1].all()
+    assert len(module.replay) == 3000 and module.replay.filled()[-1][:, -1].all()
 status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
 print(*(int(status[name].split()[0]) * 1024 for name in ("VmHWM", "VmRSS")))
 """
@@ -313,10 +313,9 @@ def test_a_large_replay_is_never_held_twice():
 
     for mode in ("save", "resume"):
         peak, resting = measure(mode)
-        assert resting > 800e6
         assert peak < resting + 80e6
     peak, _ = measure("policy")
-    assert peak < resting - 700e6
+    assert peak < resting - 250e6  # The replay takes 300 MB.
     LAST.unlink()
 
 

@@ -137,11 +137,15 @@ def test_another_constant_in_the_loss_is_another_build(monkeypatch):
 
 
 def test_a_damaged_build_is_made_again_with_the_same_result(monkeypatch, capsys):
+    loaded, cache_path = [], compiler._cache_path
+    monkeypatch.setattr(
+        compiler, "_cache_path", lambda key: loaded.append(cache_path(key)) or loaded[-1]
+    )
     first = quiet_fit(build("reinforce", compile=True))
     shutil.copytree(os.environ["RL_LIGHTNING_CACHE"], "cache")
     monkeypatch.setenv("RL_LIGHTNING_CACHE", "cache")
-    for package in Path("cache").iterdir():
-        package.write_bytes(package.read_bytes()[:1000])
+    package = loaded[-1].name
+    Path("cache", package).write_bytes(Path("cache", package).read_bytes()[:1000])
     capsys.readouterr()
     second = quiet_fit(build("reinforce", compile=True))
     assert "Compiling" in capsys.readouterr().out

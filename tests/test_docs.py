@@ -1,11 +1,8 @@
 """The manual's commands and code run, and its links and tables hold."""
 
-import os
 import re
 import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -62,12 +59,11 @@ def test_the_commands_and_code_run(page, monkeypatch):
     if "version_0" in text and "fit --config" not in text.partition("version_0")[0]:
         cli("fit", *BRIEF.split())  # The page takes a run for granted.
 
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if page == AT_FULL_LENGTH:
+        monkeypatch.setattr(f"{__name__}.SHORTENED", {})
+    monkeypatch.syspath_prepend(Path.cwd())
     for language, code in blocks(page):
-        if page == AT_FULL_LENGTH:
-            command = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
-            subprocess.run([*command, code], check=True, env={**os.environ, "PATH": path})
-        elif language == "python":
+        if language == "python":
             Path("block.py").write_text(code)
             runpy.run_path("block.py")
         else:

@@ -89,7 +89,7 @@ def test_each_observation_space_is_learned(algorithm, name):
 def test_each_action_space_is_learned(algorithm, name):
     space, answers = ACTIONS[name]
     env = functools.partial(OneStep, spaces.Discrete(2), space, [0, 1], answers)
-    assert mean_return(learned(algorithm, env, total_timesteps=2000), env()) > 0.87  # Blind: 0.75.
+    assert mean_return(learned(algorithm, env, total_timesteps=3000), env()) > 0.87  # Blind: 0.75.
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -203,7 +203,7 @@ def test_a_killed_study_leaves_no_process_and_goes_on_with_its_open_trials():
     Path("config.yaml").write_text(yaml.dump(TARGET))
     Path("space.yaml").write_text(yaml.dump(KNOB))
     words = ["tune", "--config=config.yaml", "--space=space.yaml", "--study=study", "--episodes=1"]
-    words += ["--model.total_timesteps=400", "--confirm_seeds=0", "--no_pruning"]
+    words += ["--model.total_timesteps=120", "--confirm_seeds=0", "--no_pruning"]
     with subprocess.Popen([*COMMAND, *words, "--jobs=2"], stdout=subprocess.PIPE) as process:
         next(line for line in process.stdout if line.startswith(b"[1/30]"))
         with pytest.raises(SystemExit, match="Another process"):

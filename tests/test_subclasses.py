@@ -132,7 +132,8 @@ def test_a_misspelt_info_key_is_reported(capsys):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_users_own_lightning_cli():
+def test_a_users_own_lightning_cli(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")  # A build would take most of the time.
     LightningCLI(
         FixesOptions,
         args=["fit", "--model.width=4", "--trainer.max_steps=1", "--trainer.accelerator=cpu"],

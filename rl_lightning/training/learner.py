@@ -65,7 +65,10 @@ class Learner:
         """On a CPU it waits for the first update, so a faulty environment fails without a build."""
         self._has_compiled = True
         began = time.perf_counter()
+        setting = self._module.options.compile
+        if setting == "auto" and self._module.session.trainer.fast_dev_run:
+            return
         with seeding.globals_restored(), torch.autocast("cpu", enabled=False):
-            self.engine.compile(self._module.options.compile, self._module.workload())
+            self.engine.compile(setting, self._module.workload())
         self.compile_seconds = time.perf_counter() - began
         self._curves.discount(self.compile_seconds)

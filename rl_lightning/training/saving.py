@@ -37,7 +37,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         if "callbacks" in checkpoint:  # A NumPy scalar slips in easily, and would not load.
             states = checkpoint["callbacks"]
             checkpoint["callbacks"] = apply_to_collection(states, np.generic, np.generic.item)
-        checkpoint["state_dict"].update(_on_cpu(checkpoint["state_dict"]))  # Keeps its metadata.
+        weights = checkpoint.get("state_dict", {})  # `ddp_spawn` also saves bare weights this way.
+        weights.update(_on_cpu(weights))  # In place, which keeps their metadata.
         for key in checkpoint.keys() & {"optimizer_states", "callbacks"}:
             checkpoint[key] = _on_cpu(checkpoint[key])
         file.write_checkpoint(checkpoint, path, attachments)
