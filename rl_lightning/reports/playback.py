@@ -123,6 +123,13 @@ class Playback:
             picture = np.asarray(self.env.render())
         except gymnasium.error.DependencyNotInstalled as error:
             raise EnvError(f"The environment cannot draw itself: {error}") from None
+        except Exception as error:
+            if not hasattr(self.env.unwrapped, "mujoco_renderer"):
+                raise
+            raise EnvError(
+                f"MuJoCo cannot draw ({error}). Without a display, install EGL or OSMesa, and set "
+                "MUJOCO_GL to egl or osmesa."
+            ) from None
         if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] not in (3, 4):
             raise EnvError(f"{_CANNOT_RENDER} It returned {picture.dtype} {list(picture.shape)}.")
         return np.ascontiguousarray(picture[..., :3])
