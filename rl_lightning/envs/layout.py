@@ -73,6 +73,10 @@ class Layout:
         self.frames = frames
         self.memory_size = memory_size
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {leaf.name: leaf.shape for leaf in self.leaves}
+
     def stack(self, observations: Sequence[Any], masks: Sequence[Any] = ()) -> Arrays:
         """Copies raw observations, and their masks if any, into new arrays."""
         arrays = {leaf.name: _stack_leaf(leaf, observations) for leaf in self.leaves}

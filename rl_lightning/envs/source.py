@@ -85,8 +85,7 @@ class EnvSource:
             raise OptionError(f"{name} must have the observations, actions and masks of env.")
 
     def _interface(self) -> tuple[Any, ...]:
-        shapes = [(leaf.name, leaf.shape) for leaf in self.layout.leaves]
-        return shapes, self.layout.mask_groups, self.action_space
+        return self.layout.shapes, self.layout.mask_groups, self.action_space
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_seen": []}

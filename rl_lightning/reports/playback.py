@@ -34,20 +34,13 @@ class Playback:
         self.options = options
         self.finished: list[Episode] = []
         """The episodes of the latest `play`, as they end."""
-        own_env = options["eval_env"] is None
-        env, kwargs = (
-            (options["env"], options["env_kwargs"]) if own_env else (options["eval_env"], {})
-        )
-        self.env = _build(env, kwargs, options["wrappers"], render)
+        self.env = _build(*_evaluated_on(options), options["wrappers"], render)
         if not isinstance(self.env, gymnasium.Env):
             raise EnvError("A vector environment cannot be watched. Give env a single one.")
         if render and self.env.render_mode != "rgb_array":
             raise EnvError(_CANNOT_RENDER)
-        shapes, own_shapes = (
-            [(leaf.name, leaf.shape) for leaf in layout.leaves]
-            for layout in (Layout(self.env.observation_space), policy.layout)
-        )
-        if shapes != own_shapes or self.env.action_space != policy.spec.action_space:
+        shapes = Layout(self.env.observation_space).shapes
+        if shapes != policy.layout.shapes or self.env.action_space != policy.spec.action_space:
             raise EnvError(
                 f"The policy is for {policy.spec.observation_space} and {policy.spec.action_space}"
                 f", but the environment has {self.env.observation_space} and "
@@ -69,11 +62,8 @@ class Playback:
             raise OptionError(f"env_kwargs must map names to values, not {env_kwargs!r}.")
         checkpoint = read_checkpoint(path)
         options = dict(checkpoint["hyper_parameters"])
-        if env is not None:
-            options.update(env=None, eval_env=None)
-        elif options["eval_env"] is not None:
-            options.update(env=options["eval_env"], eval_env=None, env_kwargs={})
-        options["env_kwargs"] = {**options["env_kwargs"], **(env_kwargs or {})}
+        saved, kwargs = _evaluated_on(options) if env is None else (None, options["env_kwargs"])
+        options.update(env=saved, eval_env=None, env_kwargs={**kwargs, **(env_kwargs or {})})
         needed = {name: options[name] for name in ("env", "env_kwargs", "wrappers", "encoder")}
         if not trust:
             refuse_untrusted(code_in_options(needed), path)
@@ -136,6 +126,13 @@ class Playback:
 
     def close(self) -> None:
         self.env.close()
+
+
+def _evaluated_on(options: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """The environment and its arguments."""
+    if options["eval_env"] is None:
+        return options["env"], options["env_kwargs"]
+    return options["eval_env"], {}
 
 
 def _build(env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], render: bool) -> Any:

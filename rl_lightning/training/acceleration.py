@@ -48,13 +48,12 @@ def choose_method(setting: Setting, policy: Any, workload: Workload) -> Method |
     """Raises `Uncompilable` if `setting` asks for what the device cannot give."""
     if setting is False:
         return None
-    if setting is True:
-        require_device(policy.device)
-    elif policy.device.type not in _DEVICES:
-        return None
     methods: list[Method] = ["captured"] if policy.device.type == "cuda" else ["compiled", "traced"]
     if setting is True:
+        require_device(policy.device)
         return methods[0]
+    if policy.device.type not in _DEVICES:
+        return None
     if policy.encoder.is_deep and "compiled" in methods:  # The convolutions take all the time.
         methods.remove("compiled")
     saved = workload.updates * _SAVED_PER_UPDATE + workload.actor_calls * _SAVED_PER_ACTION
