@@ -1,9 +1,9 @@
-"""Times features one by one beside Stable-Baselines3 or sb3-contrib, at two sizes ten times apart.
+"""Times features one by one, at two sizes ten times apart, beside Stable-Baselines3 or sb3-contrib.
 
     python benchmarks/features.py [FEATURE ...]
 
-Each side runs in one process, on one thread. Ours runs twice, and the second time counts, so that
-its builds are cached.
+Each side runs on one thread. Training counts from building the model, environments included. A run
+of ours that makes a build is run again.
 """
 
 import argparse
@@ -11,23 +11,24 @@ import contextlib
 import io
 import json
 import logging
+import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
-import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 from peers import peer_python
 
 
 def dict_cartpole() -> gymnasium.Env:
-    half = spaces.Box(-float("inf"), float("inf"), (2,))
+    half = spaces.Box(-math.inf, math.inf, (2,))
     return TransformObservation(
         gymnasium.make("CartPole-v1"),
         lambda state: {"cart": state[:2], "pole": state[2:]},
@@ -45,28 +46,46 @@ class MaskedTaxi(gymnasium.Wrapper):
         return self.unwrapped.action_mask(self.unwrapped.s).astype(bool)
 
 
+class Training(NamedTuple):
+    algorithm: str
+    steps: int
+    shared: dict[str, Any]
+    """Options of both sides."""
+    own: dict[str, Any] = {}  # noqa: RUF012
+    env: Any = "CartPole-v1"
+    peer: tuple[str, str, dict[str, Any]] | None = None
+    """Its class, policy and networks. By default, the plain algorithm."""
+
+
 PPO = dict(n_envs=8, n_steps=32, batch_size=128, n_epochs=4)
-DQN = dict(n_envs=1, learning_starts=100, train_freq=4, batch_size=32)
+DQN = dict(n_envs=1, learning_starts=100, train_freq=4, gradient_steps=1, batch_size=32, n_steps=1)
+LSTM = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+PLAIN = dict(eval_freq=0, normalize_observations=False, normalize_rewards=False, layer_norm=False)
+NETWORK = dict(net_arch=[64, 64])
+NO_SWITCHES = dict(double=False, dueling=False)
+
 TRAINING = {
-    # The environment, steps, our class and options, and the peer's class, policy and options.
-    "dict": (dict_cartpole, 2048, "PPO", PPO, "PPO", "MultiInputPolicy", {}),
-    "masks": (MaskedTaxi, 2048, "PPO", PPO, "MaskablePPO", "MlpPolicy", {}),
-    "recurrent": (
-        "CartPole-v1", 1024, "PPO", PPO | {"recurrent": True}, "RecurrentPPO", "MlpLstmPolicy",
-        {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False},
+    "dict": Training("PPO", 2048, PPO, env=dict_cartpole, peer=("PPO", "MultiInputPolicy", {})),
+    "masks": Training("PPO", 2048, PPO, env=MaskedTaxi, peer=("MaskablePPO", "MlpPolicy", {})),
+    "recurrent": Training(
+        "PPO", 1024, PPO, {"recurrent": True}, peer=("RecurrentPPO", "MlpLstmPolicy", LSTM)
     ),
-    "1024-envs": (
-        "CartPole-v1", 16384, "PPO", dict(n_envs=1024, n_steps=16, batch_size=4096, n_epochs=4),
-        "PPO", "MlpPolicy", {},
-    ),
-    "n-step": ("CartPole-v1", 2000, "DQN", DQN | {"n_steps": 3}, "DQN", "MlpPolicy", {}),
-    "distributional": (
-        "CartPole-v1", 2000, "DQN", DQN | {"distributional": True}, "QRDQN", "MlpPolicy",
-        {"n_quantiles": 32},
+    "1-env": Training("PPO", 1024, PPO | dict(n_envs=1, n_steps=256)),
+    "1024-envs": Training("PPO", 16384, PPO | dict(n_envs=1024, n_steps=16, batch_size=4096)),
+    "n-step": Training("DQN", 1500, DQN | {"n_steps": 3}, NO_SWITCHES),
+    **{
+        switch: Training("DQN", 1500, DQN, NO_SWITCHES | {switch: True})
+        for switch in ("double", "dueling", "prioritized", "noisy")
+    },
+    "distributional": Training(
+        "DQN", 1500, DQN, NO_SWITCHES | {"distributional": True},
+        peer=("QRDQN", "MlpPolicy", {"n_quantiles": 32}),
     ),
 }  # fmt: skip
-USING = {"evaluate": 20, "act": 2000, "save": 50_000, "load": 50_000}
+USING = {"evaluate": 20, "act": 2000, "save": 50_000, "resume": 50_000}
 """Episodes, calls, and transitions in the replay."""
+COMMANDS = {"cli": 4096, "two-ranks": 4096, "plot": 10_000}
+"""Steps of PPO, and points on each curve. These count the whole process."""
 
 
 def seconds_of(function: Callable[[], object]) -> float:
@@ -75,39 +94,63 @@ def seconds_of(function: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def seconds_of_python(folder: Path, *arguments: str) -> float:
+    command = [sys.executable, *arguments]
+    return seconds_of(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True))
+
+
+def our_command(feature: str, size: int, folder: Path) -> float:
+    if feature == "plot":
+        from torch.utils.tensorboard import SummaryWriter
+
+        with SummaryWriter(str(folder / "run"), max_queue=10_000) as writer:
+            for step in range(size):
+                for tag in ("train/episode_return", "train/loss", "eval/episode_return"):
+                    writer.add_scalar(tag, math.sin(step / 100), 100 * step)
+        return seconds_of_python(folder, "-m", "rl_lightning", "plot", "run", "--output=plot.png")
+    ranks = 2 if feature == "two-ranks" else 1
+    options = PPO | PLAIN | NETWORK | {"total_timesteps": size}
+    options |= {name: options[name] // ranks for name in ("n_envs", "batch_size")}
+    flags = [f"--model.{name}={value}" for name, value in options.items()]
+    fit = ["-m", "rl_lightning", "fit", "--model=PPOModule", f"--trainer.devices={ranks}"]
+    return seconds_of_python(folder, *fit, "--trainer.accelerator=cpu", *flags)
+
+
 def ours(feature: str, scale: int, folder: Path) -> float:
+    if feature in COMMANDS:
+        return our_command(feature, COMMANDS[feature] * scale, folder)
     from lightning import Trainer
 
     import rl_lightning
 
+    def trainer(**settings: Any) -> Trainer:
+        return Trainer(
+            accelerator="cpu", default_root_dir=folder, enable_progress_bar=False, **settings
+        )
+
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    trainer = Trainer(accelerator="cpu", default_root_dir=folder, enable_progress_bar=False)
-    plain = dict(eval_freq=0, normalize_observations=False, normalize_rewards=False)
     if feature in TRAINING:
-        env, steps, algorithm, options, *_ = TRAINING[feature]
-        build = getattr(rl_lightning, f"{algorithm}Module")
-        model = build(env, total_timesteps=steps * scale, **plain, **options)
-        return seconds_of(lambda: trainer.fit(model))
+        job = TRAINING[feature]
+        build = getattr(rl_lightning, f"{job.algorithm}Module")
+        options = PLAIN | NETWORK | job.shared | job.own | {"total_timesteps": job.steps * scale}
+        return seconds_of(lambda: trainer().fit(build(job.env, **options)))
 
     size = USING[feature] * scale
     if feature == "evaluate":
-        model = rl_lightning.PPOModule("Pendulum-v1", n_eval_episodes=size, **plain)
-        return seconds_of(lambda: trainer.test(model, verbose=False))
+        model = rl_lightning.PPOModule("Pendulum-v1", n_eval_episodes=size, **PLAIN, **NETWORK)
+        return seconds_of(lambda: trainer(logger=False).test(model, verbose=False))
     if feature == "act":
-        policy = rl_lightning.PPOModule("CartPole-v1", **plain).policy
+        policy = rl_lightning.PPOModule("CartPole-v1", **PLAIN, **NETWORK).policy
         observation = policy.spec.observation_space.sample()
         return seconds_of(lambda: [policy.act(observation) for _ in range(size)])
-    options = dict(
-        total_timesteps=size, buffer_size=size, learning_starts=size, n_envs=100, **plain
-    )
-    trainer.fit(rl_lightning.DQNModule("CartPole-v1", **options))
+    options = dict.fromkeys(("total_timesteps", "buffer_size", "learning_starts"), size)
+    options |= PLAIN | NETWORK | {"n_envs": 100}
+    first = trainer()
+    first.fit(rl_lightning.DQNModule(**options))
     path = folder / "lightning_logs/version_0/checkpoints/last.ckpt"
     if feature == "save":
-        return seconds_of(lambda: trainer.save_checkpoint(path, weights_only=False))
-    again = Trainer(accelerator="cpu", default_root_dir=folder, enable_progress_bar=False)
-    return seconds_of(
-        lambda: again.fit(rl_lightning.DQNModule("CartPole-v1", **options), ckpt_path=path)
-    )
+        return seconds_of(lambda: first.save_checkpoint(path, weights_only=False))
+    return seconds_of(lambda: trainer().fit(rl_lightning.DQNModule(**options), ckpt_path=path))
 
 
 def peer(feature: str, scale: int, folder: Path) -> float:
@@ -116,15 +159,25 @@ def peer(feature: str, scale: int, folder: Path) -> float:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
 
-    if feature in TRAINING:
-        env, steps, _, options, name, policy, networks = TRAINING[feature]
-        own = ("n_envs", "recurrent", "distributional")
-        shared = {key: value for key, value in options.items() if key not in own}
+    def train(job: Training) -> None:
+        name, policy, networks = job.peer or (job.algorithm, "MlpPolicy", {})
+        options = dict(job.shared)
+        envs = make_vec_env(job.env, options.pop("n_envs"))
         build = getattr(sb3, name, None) or getattr(sb3_contrib, name)
-        model = build(
-            policy, make_vec_env(env, options["n_envs"]), policy_kwargs=networks, **shared
+        build(policy, envs, policy_kwargs=dict(networks), **options).learn(job.steps * scale)
+
+    if feature in ("plot", "two-ranks"):
+        return math.nan
+    if feature in COMMANDS:
+        script = (
+            "from stable_baselines3 import PPO; "
+            "from stable_baselines3.common.env_util import make_vec_env; "
+            f"options = {PPO}; envs = make_vec_env('CartPole-v1', options.pop('n_envs')); "
+            f"PPO('MlpPolicy', envs, **options).learn({COMMANDS[feature] * scale}).save('model')"
         )
-        return seconds_of(lambda: model.learn(steps * scale))
+        return seconds_of_python(folder, "-c", script)
+    if feature in TRAINING:
+        return seconds_of(lambda: train(TRAINING[feature]))
 
     size = USING[feature] * scale
     if feature == "evaluate":
@@ -150,38 +203,47 @@ def peer(feature: str, scale: int, folder: Path) -> float:
     )
 
 
-def measure(side: str, features: list[str]) -> None:
-    torch.set_num_threads(1)
-    for feature in features:
-        times = []
-        for scale in (1, 10):
-            for _ in range(2 if side == "ours" and feature in TRAINING else 1):
-                with (
-                    tempfile.TemporaryDirectory() as folder,
-                    contextlib.redirect_stdout(io.StringIO()),
-                ):
-                    seconds = (ours if side == "ours" else peer)(feature, scale, Path(folder))
-            times.append(seconds)
-        print(json.dumps(times))
+def measure(side: str, feature: str, scale: int) -> float:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as said:
+        seconds = (ours if side == "ours" else peer)(feature, scale, Path(folder))
+    return measure(side, feature, scale) if "Compiling" in said.getvalue() else seconds
+
+
+def cell(theirs: float, own: float) -> str:
+    if math.isnan(theirs):
+        return f"- / {own:.3g} s"
+    return f"{theirs:.3g} / {own:.3g} s ({theirs / own:.1f}x)"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("features", nargs="*", default=[*TRAINING, *USING])
+    parser.add_argument("features", nargs="*", default=[*TRAINING, *USING, *COMMANDS])
     parser.add_argument("--side", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
-        measure(arguments.side, arguments.features)
+        measure(arguments.side, "1-env", 1)  # Each side imports more at its first run.
+        for feature in sys.stdin:
+            times = [measure(arguments.side, feature.strip(), scale) for scale in (1, 10)]
+            print(json.dumps(times), flush=True)
         return
-    sides = [
-        subprocess.check_output([python, __file__, f"--side={side}", *arguments.features])
-        for side, python in (("peer", peer_python("sb3")), ("ours", sys.executable))
-    ]
-    print("| Feature | Small: SB3 / ours | Ten times larger: SB3 / ours |\n|---|---|---|")
-    for feature, *lines in zip(arguments.features, *map(bytes.splitlines, sides), strict=True):
-        pairs = zip(*map(json.loads, lines), strict=True)
-        cells = [f"{theirs:.2f} / {own:.2f} s ({theirs / own:.1f}x)" for theirs, own in pairs]
-        print(f"| {feature} | {' | '.join(cells)} |")
+
+    pipes: Any = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    pipes["env"] = os.environ | {"OMP_NUM_THREADS": "1"}
+    with (
+        subprocess.Popen([peer_python("sb3"), __file__, "--side=peer"], **pipes) as theirs,
+        subprocess.Popen([sys.executable, __file__, "--side=ours"], **pipes) as own,
+    ):
+
+        def ask(side: Any, feature: str) -> list[float]:
+            print(feature, file=side.stdin, flush=True)
+            return json.loads(side.stdout.readline())
+
+        for side in (theirs, own):  # Waits until both have started.
+            ask(side, "act")
+        print("| Feature | Small: SB3 / ours | Ten times larger: SB3 / ours |\n|---|---|---|")
+        for feature in arguments.features:  # In turns, so that a slow minute hits both sides.
+            cells = map(cell, ask(theirs, feature), ask(own, feature))
+            print(f"| `{feature}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch import nn
 from toy_envs import Counter, Masked, OneStep, Recall
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
+from rl_lightning.experience.actor import Actor
 from rl_lightning.experience.transitions import blank_transitions
 from rl_lightning.training.target_sync import TargetNetworkSync
 
@@ -96,6 +97,32 @@ def test_dqn_acts_on_its_epsilon_after_a_random_warm_up():
     constant(module.policy.q_network, 1.0, 0.0)
     actions = quiet_fit(module).replay.filled()[0]
     assert (actions[:1500].mean(), actions[1500:].mean()) == pytest.approx((0.5, 0.1), abs=0.04)
+
+
+def test_a_choice_by_noise_alone_is_the_networks_own():
+    policy = small("dqn", "Taxi-v4").policy
+    inputs, source = policy.layout.blank_inputs(50), np.random.default_rng(0)
+    inputs["action_mask"][:, 1:] = source.random((50, 5)) < 0.5
+    noise = policy.draw_noise(source, (50,), np.array(1.0))
+    assert policy.choose_blindly(inputs, noise).actions.tolist() == list(
+        Actor(policy, 50)(inputs, noise)[0]
+    )
+    noise[7] = 0
+    assert policy.choose_blindly(inputs, noise) is None
+
+
+@pytest.mark.parametrize("batch_size", [4, 1000])  # Read together, and one by one.
+def test_each_batch_of_a_round_holds_its_own_rows(batch_size):
+    seen = []
+
+    class Watched(DQNModule):
+        def _learn_from(self, rows, sample):
+            assert_same(sample, self.replay.read(rows, self.options.gamma, 3))
+            seen.append(tuple(rows))
+
+    options = dict(total_timesteps=1020, learning_starts=1000, buffer_size=2000, n_steps=3)
+    quiet_fit(small("dqn", cls=Watched, batch_size=batch_size, gradient_steps=5, **options))
+    assert len(set(seen)) == len(seen) == 20
 
 
 @pytest.mark.parametrize(("gradient_steps", "per_round"), [(1, 1), (3, 3), (-1, 8), (0, 0)])

@@ -223,6 +223,16 @@ def test_without_a_compiler_a_trace_gives_the_eager_bits_even_with_a_warm_cache(
     assert learning_curves("traced" / RUN) == learning_curves()
 
 
+def test_a_trace_of_a_large_network_agrees_with_eager(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    large = dict(net_arch=[1024, 1024], batch_size=32, total_timesteps=70, eval_freq=0)
+    assert inductor.LARGE_PRODUCT <= 32 * 1024 * 1024
+    traced, eager = (fit(small("dqn", compile=setting, **large)) for setting in (True, False))
+    assert traced.num_updates > 3
+    for first, second in zip(traced.parameters(), eager.parameters(), strict=True):
+        assert (first - second).abs().mean() < 1e-6  # Adam moves each by about 1e-3 an update.
+
+
 @pytest.mark.parametrize(("steps", "method"), [(600, None), (10**4, "traced"), (10**6, "compiled")])
 def test_auto_decides_from_the_planned_work(steps, method, capsys):
     quiet_fit(build("dqn", compile="auto", total_timesteps=steps), max_steps=1)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -185,15 +184,17 @@ class DQNModule(RLModule):
             self.replay,
             train_freq=self.options.train_freq,
             batch_size=self.options.batch_size,
+            batches=self._updates_per_round(),
+            gamma=self.options.gamma,
+            n_steps=self.options.n_steps,
         )
 
     def learn(self, rounds: Iterator[Round]) -> None:
-        room = SampleRoom(self.policy.layout, self.options.batch_size)
         for batches in rounds:
             self.target_sync.on_steps_collected(self.progress)
             if self._is_warm():
-                for rows in itertools.islice(batches, self._updates_per_round()):
-                    self._learn_from(rows, room)
+                for rows, sample in batches:
+                    self._learn_from(rows, sample)
             if self.session.block_is_full():
                 break
 
@@ -247,9 +248,8 @@ class DQNModule(RLModule):
         updates = learning * steps / options.train_freq * self._updates_per_round()
         return Workload(updates, steps, options.batch_size)
 
-    def _learn_from(self, rows: np.ndarray, room: SampleRoom) -> None:
+    def _learn_from(self, rows: np.ndarray, sample: Sample) -> None:
         options, priorities, weights = self.options, self.replay.priorities, None
-        sample = self.replay.read(rows, options.gamma, options.n_steps, room)
         if priorities is not None:
             beta = self.beta.at(self.num_timesteps / options.total_timesteps)
             weights = priorities.weights(rows, beta)

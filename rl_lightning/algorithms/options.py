@@ -159,7 +159,8 @@ class Options(pydantic.BaseModel):
     """Learn from rewards divided by the running size of the returns."""
 
     eval_freq: Steps | None = None
-    """Steps between evaluations. 0 turns them off; `null` is a twentieth of the run, from 5,000."""
+    """Steps between evaluations. 0 turns them off; `null` is a twentieth of the run, or up to a
+    fifth where episodes can be long, and at least 5,000."""
     n_eval_episodes: Annotated[Count, Field(le=1_000_000)] = 10
     """Episodes in each evaluation, and in a test."""
     n_eval_envs: EnvCount = 20
@@ -171,7 +172,7 @@ class Options(pydantic.BaseModel):
     max_eval_episode_steps: Count | None = None
     """Where evaluation cuts an episode. `null` means the environment's time limit, or 10,000."""
     log_freq: Count | None = None
-    """Steps between points on the curves. `null` is a hundredth of the run, up to 5,000."""
+    """Steps between points on the curves. `null` is a hundredth of the run, from 100 to 5,000."""
     video_freq: Steps = 0
     """Steps between clips of the policy in TensorBoard. 0 turns them off."""
     compile: Literal["auto"] | bool = "auto"

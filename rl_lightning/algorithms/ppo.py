@@ -186,7 +186,8 @@ class PPOModule(RLModule):
 
         Acting's own will do, except in mixed precision and before the normalisers are first set.
         """
-        if rollout.scores.numel() and self.num_updates and self.trainer.precision == "32-true":
+        is_settled = self.num_updates or not self.policy.encoder.normalizers
+        if rollout.scores.numel() and is_settled and self.trainer.precision == "32-true":
             return rollout.scores[:, 0], rollout.scores[:, 1]
         return self.policy.score(rollout.observations, rollout.actions)
 

@@ -12,8 +12,7 @@ from rl_lightning.envs.layout import MASK, Arrays, BadOutput, Layout, rows_witho
 from rl_lightning.errors import EnvError
 from rl_lightning.experience.episode_log import EpisodeLog
 
-ENDLESS_STEPS = 10_000
-"""Where evaluation cuts an episode, if the environment has no time limit."""
+_ENDLESS_STEPS = 10_000
 
 Act = Callable[[Arrays], Sequence[Any]]
 """From a policy's inputs to the fields of its `Choice`, as arrays."""
@@ -201,6 +200,11 @@ class Collector:
 
     def _locate(self, fault: BadOutput, when: str) -> EnvError:
         return EnvError(f"At {when}, {self._role} environment {fault.index} gave {fault.problem}")
+
+
+def evaluation_limit(chosen: int | None, time_limit: int | None) -> float:
+    """Where evaluation cuts an episode, given the environment's own `time_limit`."""
+    return chosen or (math.inf if time_limit else _ENDLESS_STEPS)
 
 
 def _replace_rows(arrays: Arrays, rows: list[int], new: Arrays) -> Arrays:

@@ -13,13 +13,16 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from rl_lightning.experience.replay import ReplayBuffer
+from rl_lightning.experience.batches import split_rows
+from rl_lightning.experience.replay import ReplayBuffer, Sample, SampleRoom
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.experience.transitions import Transitions, join
 
 Block = TypeVar("Block")
-Round = Iterator[np.ndarray]
-"""An endless supply of batches, as rows of the replay as it now stands."""
+Round = Iterator[tuple[np.ndarray, Sample]]
+"""The batches of one round: rows of the replay, and what they hold. Later ones reuse the memory."""
+
+_BYTES_AT_ONCE = 2**16  # Each read has a fixed cost, but its result should stay in the cache.
 
 
 class ExperienceDataset(IterableDataset[Block], ABC):
@@ -62,7 +65,7 @@ class EpisodeDataset(ExperienceDataset[Transitions]):
 
 
 class ReplayDataset(ExperienceDataset[Iterator[Round]]):
-    """Each block is a series of rounds: `train_freq` steps into the replay, then batches out.
+    """Each block is a series of rounds: `train_freq` steps into the replay, then `batches` out.
 
     A round is played only when it is asked for, so it acts on the updates of the round before.
     """
@@ -74,22 +77,37 @@ class ReplayDataset(ExperienceDataset[Iterator[Round]]):
         *,
         train_freq: int,
         batch_size: int,
+        batches: int,
+        gamma: float,
+        n_steps: int,
     ) -> None:
         super().__init__(stream)
         self.replay = replay
         self.train_freq = train_freq
         self.batch_size = batch_size
+        self.batches = batches
+        self.gamma = gamma
+        self.n_steps = n_steps
+        layout = stream.policy.layout
+        fitting = _BYTES_AT_ONCE // (batch_size * layout.row_bytes())
+        if replay.priorities is not None:  # Each update changes the odds for the next batch.
+            fitting = 1
+        at_once = max((n for n in range(1, fitting + 1) if batches % n == 0), default=1)
+        self._room = SampleRoom(layout, at_once * batch_size)
+        self._samples = list(split_rows(self._room.tensors, batch_size))
 
     def next_block(self) -> Iterator[Round]:
-        batches = self._batches()
         # This runs inside `training_step`. Acting is in full precision, even if learning is not.
         device = self.stream.policy.device.type
         is_mixed = torch.is_autocast_enabled(device)
         while True:
             with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
                 self.replay.add(self.stream.take_steps(self.train_freq, for_replay=True))
-            yield batches
+            yield self._round()
 
-    def _batches(self) -> Round:
-        while True:
-            yield self.replay.choose(self.batch_size, self.stream.shuffling)
+    def _round(self) -> Round:
+        replay, samples = self.replay, self._samples
+        for _ in range(self.batches // len(samples)):
+            chosen = [replay.choose(self.batch_size, self.stream.shuffling) for _ in samples]
+            replay.read(np.concatenate(chosen), self.gamma, self.n_steps, self._room)
+            yield from zip(chosen, samples, strict=True)

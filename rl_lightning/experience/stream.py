@@ -86,7 +86,10 @@ class ExperienceStream:
         self._statistics.load_state_dict(state["statistics"])
 
     def _act(self, inputs: Arrays) -> list[Any]:
-        return self.actor(inputs, self._noise.take())
+        noise = self._noise.take()
+        if (choice := self.policy.choose_blindly(inputs, noise)) is not None:
+            return [part if part is None else part.numpy() for part in choice]
+        return self.actor(inputs, noise)
 
     def _collect(self, pending: Iterable[Step], for_replay: bool) -> list[Step]:
         progress, collector = self.progress, self.collector

@@ -58,8 +58,10 @@ class Image(nn.Module):
             pixels = pixels.movedim(-1, -3)
         pixels = pixels.reshape(-1, *self.shape)
         if self.interleave:
-            pixels = pixels.movedim(1, -1).contiguous().movedim(-1, 1)
-        return pixels / self.brightest if self.normalizer is None else pixels
+            pixels = torch.stack(pixels.unbind(1), dim=-1).movedim(-1, 1)
+        if self.normalizer is not None:
+            return pixels
+        return pixels.to(torch.float32, copy=True).div_(self.brightest)
 
 
 class Categories(nn.Module):

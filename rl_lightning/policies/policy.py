@@ -108,6 +108,10 @@ class Policy(nn.Module, ABC):
         """Noise with which `forward` samples from the policy."""
         return self.head.draw_noise(source, rows)
 
+    def choose_blindly(self, inputs: Arrays, noise: np.ndarray) -> Choice | None:
+        """What `forward` would give, if the noise alone decides it. That spares the network."""
+        return None
+
     def reset(self) -> None:
         """Starts a new episode: forgets stacked frames and recurrent memory."""
         self._previous = None

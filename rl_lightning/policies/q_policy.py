@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.layout import MASK
+from rl_lightning.envs.layout import MASK, Arrays
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.encoders import Tensors
 from rl_lightning.policies.policy import Choice, Policy, PolicySpec
@@ -41,6 +41,14 @@ class QPolicy(Policy):
             noise, weight_noise = noise[:, : self.head.size], noise[:, self.head.size :]
         q_values = mean_of_quantiles(self.quantiles(inputs, weight_noise))
         actions = self.head.choose(q_values, noise, inputs.get(MASK))
+        return Choice(actions, self.head.to_env(actions))
+
+    def choose_blindly(self, inputs: Arrays, noise: np.ndarray) -> Choice | None:
+        if not (noise[0, 0] and noise[:, 0].all()):
+            return None
+        mask = torch.from_numpy(inputs[MASK]) if MASK in inputs else None
+        scores = torch.from_numpy(noise[:, : self.head.size].astype(np.float32))
+        actions = forbid(scores, mask).argmax(1)
         return Choice(actions, self.head.to_env(actions))
 
     def draw_noise(

@@ -1,7 +1,6 @@
 """A policy at play in one environment that can be looked at."""
 
 import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from rl_lightning.envs.factory import env_factory
 from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.errors import CheckpointError, EnvError, OptionError
 from rl_lightning.experience.actor import Actor, evaluating
-from rl_lightning.experience.collector import ENDLESS_STEPS, Collector, Episode
+from rl_lightning.experience.collector import Collector, Episode, evaluation_limit
 from rl_lightning.policies.policy import Policy
 
 _CANNOT_RENDER = (
@@ -93,8 +92,8 @@ class Playback:
         """Calls `look` with the policy's inputs in every state, each episode's last included."""
         seeding.seed_host_globals(source)
         greedy = self.options["eval_deterministic"] if greedy is None else greedy
-        limit = math.inf if getattr(self.env.spec, "max_episode_steps", None) else ENDLESS_STEPS
-        limit = max_steps or self.options["max_eval_episode_steps"] or limit
+        time_limit = getattr(self.env.spec, "max_episode_steps", None)
+        limit = evaluation_limit(max_steps or self.options["max_eval_episode_steps"], time_limit)
         choose = evaluating(Actor(self.policy, 1), None if greedy else source)
 
         def act(inputs: Arrays) -> Any:

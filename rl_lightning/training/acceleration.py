@@ -20,6 +20,9 @@ _COSTS = {"compiled": 5.0, "traced": 0.5, "captured": 0.1}
 _SAVED_PER_UPDATE = 1e-3
 _SAVED_PER_ACTION = 4e-5
 
+CALLS_WORTH_A_TRACE = 400
+"""Of an actor. Tracing it costs about what it then saves on this many."""
+
 _SMALL_UPDATE = 3e7
 """Up to this many rows times weights, an update is mostly overhead, and one thread is quickest."""
 

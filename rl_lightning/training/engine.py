@@ -11,11 +11,13 @@ from rl_lightning.console import say
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.training import compiler
 from rl_lightning.training.acceleration import (
+    CALLS_WORTH_A_TRACE,
     Setting,
     Workload,
     accelerate,
     acting_program,
     choose_method,
+    quicken,
     require_device,
 )
 from rl_lightning.training.constants import Constants
@@ -60,6 +62,8 @@ class Engine:
             say(f"There is no C++ compiler ({missing}). With one, training would be quicker.")
             method = "traced"
         if method is None:
+            if setting == "auto" and workload.actor_calls > 2 * CALLS_WORTH_A_TRACE:
+                quicken(actor)
             return
 
         constants = self._constants = Constants(actor.policy)

@@ -14,7 +14,7 @@ from rl_lightning.experience.actor import Actor, evaluating
 from rl_lightning.experience.collector import Collector, Episode
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
-from rl_lightning.training.acceleration import quicken
+from rl_lightning.training.acceleration import CALLS_WORTH_A_TRACE, quicken
 
 
 class Evaluator:
@@ -41,6 +41,7 @@ class Evaluator:
         self._actor: Actor
         self._envs: EnvBatch | None = None
         self._has_reported_cut = False
+        self._steps = 0
 
     def play(self, source: np.random.Generator) -> list[Episode]:
         """The episodes of all ranks."""
@@ -67,13 +68,14 @@ class Evaluator:
             with seeding.globals_restored():
                 self._envs = self._open_envs(self._n_envs)
                 self._actor = Actor(self._policy, self._envs.size)
-                if self._may_trace:
-                    quicken(self._actor)
         collector = Collector(self._policy.layout, self._envs.size, source, "evaluation")
         collector.attach(self._envs)
         act = evaluating(self._actor, None if self._greedy else source)
         for _ in collector.play_episodes(self._share, act, self._step_limit):
-            pass
+            self._steps += 1
+            if self._steps == CALLS_WORTH_A_TRACE and self._may_trace:
+                with seeding.globals_restored():
+                    quicken(self._actor)
         return collector.finished
 
 

@@ -39,12 +39,13 @@ class Fit(Session):
         super().__init__(module)
         options = module.options
         self.progress = self.state.progress
+        longest = options.n_eval_episodes * (module.eval_source.time_limit or 0)
         self.pacing = Pacing(
             self.progress,
             options.total_timesteps,
             options.total_episodes,
             options.reward_threshold,
-            epoch_steps=options.eval_freq or default_eval_freq(options.total_timesteps),
+            epoch_steps=options.eval_freq or default_eval_freq(options.total_timesteps, longest),
             log_freq=options.log_freq or default_log_freq(options.total_timesteps),
             evaluates=options.eval_freq != 0 and self.trainer.limit_val_batches != 0,
         )

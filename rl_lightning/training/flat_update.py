@@ -111,9 +111,8 @@ class FlatUpdate:
             stand_ins = weights | dict(zip(others, rest, strict=False))
             return self._report(call_with_state(self._module, stand_ins, learn))
 
-        return Program(
-            step, [*self._flat, self._rate, *others.values()], columns(example), any_rows
-        )
+        kept = [*self._flat, self._rate, *others.values()]
+        return Program(step, kept, columns(example), any_rows, exact=False)
 
     def release(self) -> None:
         """Gives each weight its own memory again, aligned as in a policy that is loaded."""

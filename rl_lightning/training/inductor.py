@@ -1,5 +1,6 @@
 """Every use of torch's private compiler interface."""
 
+import functools
 import hashlib
 import importlib
 import math
@@ -20,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_lightning.policies.networks import tanh_by_sigmoid
 from rl_lightning.training.programs import Program, Runner, Uncompilable
 
 BUILD_SETTINGS = {
@@ -38,6 +40,9 @@ SMALL_PRODUCT = 2**15
 """Up to this many multiplications, a plain loop beats a call into the matrix library."""
 _NARROW = 16
 """With fewer columns than this, MKL is several times quicker at the transposed product."""
+LARGE_PRODUCT = 2**25
+"""From this many multiplications, oneDNN is quicker than MKL."""
+_HAS_BOTH_LIBRARIES = torch._C.has_mkl and torch._C._has_mkldnn
 
 
 def inspect(program: Program) -> tuple[str, Program]:
@@ -60,7 +65,8 @@ def inspect(program: Program) -> tuple[str, Program]:
 def trace(program: Program) -> Runner:
     """The same operations in a straight line, without autograd or modules. It needs no compiler."""
     _, program = inspect(program)
-    graph = make_fx(lambda tensors: list(program.function(*tensors)))(program.copies())
+    rewrites = None if program.exact or not _HAS_BOTH_LIBRARIES else _LARGE_PRODUCTS
+    graph = make_fx(lambda tensors: list(program.function(*tensors)), rewrites)(program.copies())
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     graph.graph.eliminate_dead_code()
@@ -89,6 +95,7 @@ def export(program: Program, path: Path) -> None:
     rows = torch.export.Dim("rows", min=2)
     with warnings.catch_warnings(action="ignore"):
         graph = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")(fakes)
+        _hoist_scalars(graph)
         shapes = [{0: rows} if free else None for free in is_free]
         exported = torch.export.export(
             _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
@@ -115,6 +122,24 @@ def load(package: Path, state: list[Tensor]) -> Runner:
     )
     run = loader.run
     return lambda inputs: run(state + inputs)
+
+
+def _hoist_scalars(graph: torch.fx.GraphModule) -> None:
+    """Inductor would work out a scalar, such as Adam's step size, again for every element that
+    uses it. A strided view makes it store the scalar once."""
+
+    def axes(node: torch.fx.Node) -> int:
+        return getattr(node.meta.get("val"), "ndim", -1)
+
+    strided_view = torch.ops.aten.as_strided.default
+    for node in list(graph.graph.nodes):
+        loops = [user for user in node.users if axes(user) > 0]
+        if node.op == "call_function" and axes(node) == 0 and loops:
+            with graph.graph.inserting_after(node):
+                stored = graph.graph.call_function(strided_view, (node, [], []))
+            for user in loops:
+                user.replace_input_with(node, stored)
+    graph.recompile()
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
@@ -148,8 +173,20 @@ _REWRITES: Any = {
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.addmm.default: _addmm,
     torch.ops.aten.pow.Scalar: _power,
-    # Within 2e-7, and several times quicker.
-    torch.ops.aten.tanh.default: lambda values: 2 * torch.sigmoid(2 * values) - 1,
+    torch.ops.aten.tanh.default: tanh_by_sigmoid,
+}
+
+
+def _large_addmm(bias: Tensor | None, left: Tensor, right: Tensor, **scales: float) -> Any:
+    is_linear = not scales and (bias is None or bias.shape == right.shape[1:])
+    if is_linear and left.dtype == torch.float32 and left.numel() * right.shape[1] >= LARGE_PRODUCT:
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    return NotImplemented
+
+
+_LARGE_PRODUCTS: Any = {
+    torch.ops.aten.mm.default: functools.partial(_large_addmm, None),
+    torch.ops.aten.addmm.default: _large_addmm,
 }
 
 

@@ -5,12 +5,14 @@ import dataclasses
 from rl_lightning.experience.progress import Progress
 
 
-def default_eval_freq(total_timesteps: int) -> int:
-    return max(total_timesteps // 20, 5_000)
+def default_eval_freq(total_timesteps: int, longest_evaluation: int) -> int:
+    """Twenty evaluations, or as few as five where they could take more steps than half the run."""
+    affordable = min(2 * longest_evaluation, total_timesteps // 5)
+    return max(total_timesteps // 20, affordable, 5_000)
 
 
 def default_log_freq(total_timesteps: int) -> int:
-    return min(max(total_timesteps // 100, 1), 5_000)
+    return min(max(total_timesteps // 100, 100), 5_000)
 
 
 @dataclasses.dataclass

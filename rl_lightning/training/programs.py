@@ -30,6 +30,8 @@ class Program(NamedTuple):
     """Examples of those that differ from call to call."""
     any_rows: bool = False
     """The inputs share a first axis of any length from 2."""
+    exact: bool = True
+    """A trace must give eager's results to the last bit."""
 
     def copies(self) -> list[Tensor]:
         """Arguments for a trial run, which must leave the state as it is."""

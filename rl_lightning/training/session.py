@@ -1,7 +1,6 @@
 """One call of a Trainer on a module: its ranks, its threads and its evaluations."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from rl_lightning import seeding
 from rl_lightning.checkpoints.file import read_checkpoint
 from rl_lightning.console import say
 from rl_lightning.errors import OptionError
-from rl_lightning.experience.collector import ENDLESS_STEPS, Episode
+from rl_lightning.experience.collector import Episode, evaluation_limit
 from rl_lightning.ranks import Ranks
 from rl_lightning.training import host, lightning_internals, resume, trainer_setup
 from rl_lightning.training.acceleration import is_small
@@ -110,7 +109,6 @@ class Session(Callback):
         options, source = self.module.options, self.module.eval_source
         if not source.has_spares:
             raise OptionError(f"There is nothing to evaluate on: {NO_SPARE_ENVS}.")
-        step_limit = math.inf if source.time_limit else ENDLESS_STEPS
         return Evaluator(
             self.module.policy,
             lambda size: source.open(size, options.n_workers, spare=True, whole_episodes=True),
@@ -118,6 +116,6 @@ class Session(Callback):
             n_episodes=options.n_eval_episodes,
             n_envs=options.n_eval_envs,
             greedy=options.eval_deterministic,
-            step_limit=options.max_eval_episode_steps or step_limit,
+            step_limit=evaluation_limit(options.max_eval_episode_steps, source.time_limit),
             may_trace=options.compile is not False,
         )
