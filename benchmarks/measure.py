@@ -28,6 +28,7 @@ def our_module(workload: Workload, **options: Any) -> Any:
         normalize_observations=False,
         normalize_rewards=False,
         eval_freq=0,
+        **(dict(loss="huber", double=False) if workload.algorithm == "DQN" else {}),
         **workload.options,
         **options,
     )

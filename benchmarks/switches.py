@@ -18,6 +18,7 @@ PLAIN = {
     "class_path": "DQNModule", "n_envs": 4, "train_freq": 1, "net_arch": [64, 64],
     "layer_norm": False, "normalize_observations": False, "normalize_rewards": False,
     "learning_rate": 1e-3, "target_update_interval": 500, "n_quantiles": 16, "compile": True,
+    "batch_size": 64, "loss": "huber", "exploration_fraction": 0.1,
     **dict.fromkeys(SWITCHES, False), "n_steps": 1,
 }  # fmt: skip
 

@@ -26,6 +26,7 @@ _DQN = {
     "exploration_final_eps": 0.05,
     "max_grad_norm": 10.0,
     "learning_starts": 1_000,
+    "n_steps": 1,
 }
 _PPO = {
     "learning_rate": 3e-4,

@@ -20,14 +20,21 @@ LAST = RUN / "checkpoints/last.ckpt"
 BEST = RUN / "checkpoints/best.ckpt"
 COMMAND = [sys.executable, "-m", "rl_lightning"]
 
-# Small settings with which every part of each algorithm is busy within a few hundred steps.
+# Small settings with which every part of each algorithm is busy within a few hundred steps. The
+# networks and targets are plain, so that tests can do their arithmetic.
 SMALL = {
     "dqn": (
         DQNModule,
         dict(n_envs=2, learning_starts=40, batch_size=16, buffer_size=150, train_freq=3,
-             target_update_interval=50, exploration_fraction=0.8),
+             target_update_interval=50, exploration_fraction=0.8, exploration_final_eps=0.05,
+             learning_rate=1e-3, loss="huber", double=False, n_steps=1, layer_norm=False,
+             normalize_observations=False, normalize_rewards=False),
     ),
-    "ppo": (PPOModule, dict(n_envs=2, n_steps=16, batch_size=16, n_epochs=2)),
+    "ppo": (
+        PPOModule,
+        dict(n_envs=2, n_steps=16, batch_size=16, n_epochs=2, learning_rate=3e-4, ent_coef=0.0,
+             activation="tanh", layer_norm=False),
+    ),
     "reinforce": (REINFORCEModule, dict(n_envs=2, episodes_per_update=3)),
 }  # fmt: skip
 ALGORITHMS = list(SMALL)

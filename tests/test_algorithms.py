@@ -322,6 +322,14 @@ def test_values_are_in_the_environments_own_rewards():
         assert [policy.value([count]) for count in range(3)] == pytest.approx([3, 2, 1], abs=0.1)
 
 
+def test_defaults_suit_the_run_and_yield_to_what_is_given():
+    lengths = [PPOModule(total_timesteps=steps).options.n_steps for steps in (1e5, 2e5, 1e6)]
+    assert lengths == [64, 128, 256]
+    chosen = PPOModule(total_timesteps=1e6, n_steps=64).hparams
+    assert (chosen["n_steps"], chosen["learning_rate"]["start"]) == (64, 4e-4)
+    assert DQNModule("PongNoFrameskip-v4").options.learning_rate == 1e-4
+
+
 def test_schedules_reach_the_optimiser_and_the_loss():
     module = small(
         "ppo",

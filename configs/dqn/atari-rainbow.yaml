@@ -12,6 +12,8 @@ model:
     learning_rate: 6.25e-5
     optimizer: {class_path: torch.optim.Adam, init_args: {eps: 1.5e-4, fused: true}}
     net_arch: [512]  # A hidden layer for each dueling stream, and for the noise.
+    layer_norm: false
+    normalize_rewards: false
     double: true
     dueling: true
     prioritized: true

@@ -12,5 +12,9 @@ model:
     learning_rate: 1.0e-4
     exploration_fraction: 0.1
     exploration_final_eps: 0.01
+    normalize_rewards: false
+    loss: huber
+    double: false
+    n_steps: 1
     eval_freq: 250_000
     eval_deterministic: false  # A greedy policy may never launch the next ball.

@@ -6,10 +6,9 @@ model:
     total_timesteps: 60_000
     n_envs: 8
     train_freq: 1
-    layer_norm: true
-    normalize_observations: true
+    normalize_rewards: false
+    batch_size: 64
     gamma: 0.995
-    target_update_interval: 250
     learning_rate: {start: 2.0e-3, end: 0}
     n_eval_episodes: 20
     double: true

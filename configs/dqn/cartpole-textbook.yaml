@@ -11,6 +11,8 @@ model:
     normalize_observations: false
     normalize_rewards: false
     loss: mse
+    double: false
+    n_steps: 1
     learning_rate: 1.0e-3
     gamma: 0.99
     max_grad_norm: null

@@ -10,7 +10,6 @@ model:
     normalize_pixels: true  # The ball is one faint pixel on a still court.
     conv_arch: [[16, 4, 2], [32, 3, 2], [32, 3, 2]]
     net_arch: [256]
-    layer_norm: true
     gamma: 0.98  # A point follows within some 30 steps of the stroke that decides it.
     buffer_size: 50_000
     batch_size: 64
@@ -20,6 +19,8 @@ model:
     learning_rate: {start: 5.0e-4, end: 1.0e-4, fraction: 0.5}
     exploration_fraction: 0.025
     exploration_final_eps: 0.005
+    normalize_rewards: false
+    double: false
     dueling: true
     prioritized: true
     n_steps: 5

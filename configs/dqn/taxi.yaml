@@ -6,7 +6,7 @@ model:
     total_timesteps: 150_000
     n_envs: 8
     train_freq: 1
-    loss: mse
+    n_steps: 1  # Longer targets would count the detours of random actions.
     gamma: 0.95
     exploration_fraction: 0.3
     exploration_final_eps: 0.1

@@ -9,6 +9,8 @@ model:
     n_steps: 64
     batch_size: 256
     n_epochs: 4
+    activation: tanh
+    layer_norm: false
     ent_coef: {start: 0.01, end: 0}
     learning_rate: {start: 1.0e-3, end: 0}
     n_eval_episodes: 20

@@ -3,14 +3,9 @@ model:
   class_path: PPOModule
   init_args:
     env: Pendulum-v1
-    total_timesteps: 150_000
-    n_steps: 256
-    batch_size: 256
-    activation: relu
-    gamma: 0.98
-    gae_lambda: 0.85
-    learning_rate: {start: 2.0e-3, end: 0}
-    # Returns depend mostly on where the pendulum starts, so it takes many to rank two policies.
-    n_eval_episodes: 100
-    n_eval_envs: 100
-    eval_freq: 50_000
+    total_timesteps: 80_000
+    gamma: 0.95
+    gae_lambda: 0.8
+    ent_coef: 0
+    n_eval_episodes: 20
+    eval_freq: 16_000

@@ -5,9 +5,11 @@ model:
     env: Taxi-v4
     total_timesteps: 400_000
     n_envs: 16
+    n_steps: 128
     batch_size: 256
     n_epochs: 5
-    ent_coef: 0.01
+    activation: tanh
+    layer_norm: false
     learning_rate: {start: 2.0e-3, end: 0}
     n_eval_episodes: 100
     n_eval_envs: 100

@@ -55,9 +55,6 @@ class RLModule(LightningModule, ABC):
         super().__init__()
         self.automatic_optimization = False
         self.options = self.options_class.parse({"env": env, **options})
-        self.hparams.update(self.plain_options)
-        self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
-
         self.run_state = RunState()
         self.env_source = self._source_of(env, self.options.env_kwargs)
         self.eval_source = self.env_source
@@ -71,6 +68,11 @@ class RLModule(LightningModule, ABC):
             **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
         self.policy = self.build_policy(spec).eval()
+        suited = self.options.suited_defaults(large_images=self.policy.encoder.is_deep)
+        self.options = self.options_class.parse({"env": env, **suited, **options})
+        self.hparams.update(self.plain_options)
+        self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
+
         names = ("max_grad_norm", *self.coefficient_names)
         self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
         self._make_optimizer = self._optimizer_factory()

@@ -15,10 +15,8 @@ from torch import Tensor
 
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import (
-    ActivationName,
     Count,
     Options,
-    Rate,
     Share,
     Steps,
     Whole,
@@ -45,15 +43,11 @@ class DQNOptions(Options):
         *("prioritized", "priority_alpha"),
     )
 
-    learning_rate: Rate = 1e-3
     max_grad_norm: PositiveFloat | None = 10.0
-    activation: ActivationName = "relu"
-    normalize_observations: bool = False
-    normalize_rewards: bool = False
 
     buffer_size: Count = 100_000
     """How many of the newest transitions each rank's replay keeps."""
-    batch_size: Count = 64
+    batch_size: Count = 128
     """Transitions in each update."""
     learning_starts: Steps = 1_000
     """Steps of uniformly random actions before the first update."""
@@ -61,24 +55,24 @@ class DQNOptions(Options):
     """Steps of each environment between two rounds of updates."""
     gradient_steps: Annotated[Whole, Field(ge=-1)] = 1
     """Updates in each round. -1 means one for each transition that the round collected."""
-    target_update_interval: Count = 500
+    target_update_interval: Count = 250
     """Steps between two syncs of the target network."""
     tau: Annotated[Share, Field(gt=0)] = 1.0
     """How far a sync moves the target network. 1 is a copy."""
     exploration_initial_eps: Share = 1.0
     """The chance of a random action at first."""
-    exploration_final_eps: Share = 0.05
+    exploration_final_eps: Share = 0.02
     """The chance of a random action in the end."""
-    exploration_fraction: Share = 0.1
+    exploration_fraction: Share = 0.2
     """The share of the run over which the one falls to the other."""
-    loss: Literal["huber", "mse"] = "huber"
+    loss: Literal["huber", "mse"] = "mse"
     """The loss on TD errors: huber or mse. Quantiles always use the quantile Huber loss."""
 
-    double: bool = False
+    double: bool = True
     """The learning network picks the next action, and the target network values it."""
     dueling: bool = False
     """Learn a state's value and each action's advantage in two streams."""
-    n_steps: Annotated[Count, Field(le=1000)] = 1
+    n_steps: Annotated[Count, Field(le=1000)] = 3
     """Real rewards in each target, before it falls back on the target network."""
     prioritized: bool = False
     """Replay transitions with large errors more often."""
@@ -92,6 +86,10 @@ class DQNOptions(Options):
     """Learn quantiles of the return, not only its mean."""
     n_quantiles: Annotated[Count, Field(ge=2, le=1000)] = 32
     """How many."""
+
+    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+        usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
+        return usual if large_images else {}
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -129,7 +129,7 @@ class Options(pydantic.BaseModel):
     reward_threshold: float | None = None
     """Stop once the mean return of an evaluation reaches this."""
 
-    learning_rate: Rate = 3e-4
+    learning_rate: Rate = Schedule(1.5e-3, 0.0)
     """A number or a schedule."""
     gamma: Share = 0.99
     """The discount."""
@@ -147,9 +147,9 @@ class Options(pydantic.BaseModel):
     `net_arch` follows straight on."""
     net_arch: Sizes | None = None
     """Hidden sizes. `null` means [64, 64], or none after the Nature CNN."""
-    activation: ActivationName = "tanh"
+    activation: ActivationName = "relu"
     """relu, tanh, elu, gelu, silu or leaky_relu."""
-    layer_norm: bool = False
+    layer_norm: bool = True
     """LayerNorm before each hidden activation."""
     normalize_observations: bool = True
     """Standardise observations by their running mean and deviation."""
@@ -192,6 +192,10 @@ class Options(pydantic.BaseModel):
                 "to null, or eval_freq above 0"
             )
         return self
+
+    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+        """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
+        return {}
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

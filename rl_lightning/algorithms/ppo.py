@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from rl_lightning.objectives.returns import (
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.training.acceleration import Workload
+from rl_lightning.training.schedules import Schedule
 
 _KL_TOLERANCE = 1.5  # As in Stable-Baselines3 and Spinning Up.
 _ROLLOUT_COPIES = 4  # As steps, as rows, shuffled, and room to spare.
@@ -38,7 +39,7 @@ class PPOOptions(Options):
 
     n_envs: EnvCount = 8
 
-    n_steps: Count = 128
+    n_steps: Count = 64
     """Steps of each environment in a rollout."""
     batch_size: Count | None = 128
     """Rows in each update. `null` takes the whole rollout as one batch."""
@@ -52,7 +53,7 @@ class PPOOptions(Options):
     """How far a value may move from its estimate in the rollout."""
     normalize_advantage: bool = True
     """Standardise the advantages of each batch."""
-    ent_coef: Rate = 0.0
+    ent_coef: Rate = 0.01
     """The weight of the entropy bonus. A number or a schedule."""
     vf_coef: NonNegativeFloat = 0.5
     """The weight of the critic's loss."""
@@ -66,6 +67,16 @@ class PPOOptions(Options):
     """The width of that memory."""
     sequence_length: Count = 16
     """How many steps back through that memory gradients flow."""
+
+    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+        if large_images:
+            return dict(learning_rate=Schedule(2.5e-4), n_steps=128, batch_size=256, n_epochs=4)
+        # A bold policy learns soon but settles early, so a long run does better with less haste.
+        if self.total_timesteps > 400_000:
+            return dict(learning_rate=Schedule(4e-4), n_steps=256)
+        if self.total_timesteps > 100_000:
+            return dict(learning_rate=Schedule(8e-4), n_steps=128)
+        return {}
 
 
 class PPOBatch(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate
+from rl_lightning.algorithms.options import ActivationName, Count, EnvCount, LogStd, Options, Rate
 from rl_lightning.experience.datasets import EpisodeDataset
 from rl_lightning.experience.transitions import Transitions, blank_transitions
 from rl_lightning.objectives.losses import Loss, policy_gradient_loss
@@ -36,6 +36,8 @@ class REINFORCEOptions(Options):
 
     n_envs: EnvCount = 8
     learning_rate: Rate = Schedule(5e-3, 0.0)
+    activation: ActivationName = "tanh"
+    layer_norm: bool = False
 
     episodes_per_update: Count | None = None
     """Whole episodes in each update, on each rank. `null` means one from each environment."""

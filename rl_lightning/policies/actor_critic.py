@@ -30,7 +30,7 @@ class ActorCritic(Policy):
         init_orthogonal(self.encoder.networks)
         init_orthogonal(self.actor, last_gain=0.01)  # Start out near the uniform policy.
         if self.critic is not None:
-            init_orthogonal(self.critic, last_gain=1.0)
+            init_orthogonal(self.critic, last_gain=0.01)
 
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
         features, memory = self._features(inputs)

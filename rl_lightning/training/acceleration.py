@@ -16,7 +16,7 @@ Method = Literal["compiled", "traced", "captured"]
 _DEVICES = ("cpu", "cuda")
 
 # Rough costs in seconds. They are constants, not measurements, so that a seed gives one result.
-_COSTS = {"compiled": 5.0, "traced": 0.5, "captured": 0.1}
+_COSTS = {"compiled": 5.0, "traced": 0.7, "captured": 0.1}
 _SAVED_PER_UPDATE = 1e-3
 _SAVED_PER_ACTION = 4e-5
 
