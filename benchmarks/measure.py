@@ -109,11 +109,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compile", default="auto")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the steps")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the steps")
     arguments = parser.parse_args()
 
     workload = WORKLOADS[arguments.workload]
-    workload = workload._replace(steps=workload.steps * arguments.scale)
+    workload = workload._replace(steps=round(workload.steps * arguments.scale))
     seconds, steps, updates = sides[arguments.side](workload, arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     megabytes = peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6

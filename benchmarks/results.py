@@ -25,7 +25,6 @@ IMAGES = Path(__file__).parent.parent / "docs/images"
 FIRST_SEED = 5001  # Tuning used none from here on.
 SEEDS = {"solve": 10, "scores": 3, "defaults": 3}
 PEER_SEEDS = 3
-CHECK_EPISODES = 20
 
 
 class Row(NamedTuple):
@@ -47,7 +46,7 @@ def rows_of(table: str) -> Iterator[Row]:
             task = dict(algorithm=config[:3].upper(), env=env, steps=steps, threshold=threshold)
             yield Row(
                 config,
-                [our_job(config, seed, n_eval_episodes=CHECK_EPISODES) for seed in own],
+                [our_job(config, seed) for seed in own],
                 [peer_job(seed, **task, **zoo) for seed in theirs],
                 threshold,
             )

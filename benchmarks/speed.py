@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py [WORKLOAD ...]
 
-Stable-Baselines3 runs at whichever thread count suits it best. Run nothing else meanwhile.
+Stable-Baselines3 runs at whichever thread count suits it best in a short trial. Run nothing else
+meanwhile.
 """
 
 import argparse
@@ -54,20 +55,19 @@ def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]
         return sys.executable if arguments.installed else peer_python(peer)
 
     counts = sorted({1, os.cpu_count() or 1})
-    trials = {
-        count: measure(python("sb3"), "sb3", *flags, f"--threads={count}") for count in counts
-    }
-    threads = min(trials, key=lambda count: trials[count]["seconds"])
-    runs = {"sb3": [trials[threads]], "sbx": [], "ours": [], "no compiler": []}
+    trial = [*flags, "--scale=0.25"]
+    threads = min(
+        counts, key=lambda n: measure(python("sb3"), "sb3", *trial, f"--threads={n}")["seconds"]
+    )
+    runs: dict[str, list[Run]] = {"sb3": [], "sbx": [], "ours": [], "no compiler": []}
     runs["cold"] = [measure(sys.executable, "ours", *flags)]
     for seed in range(arguments.repeats):  # In turns, so that a slow minute hits every side.
         seeded = [*flags, f"--seed={seed}"]
-        if seed:
-            runs["sb3"].append(measure(python("sb3"), "sb3", *seeded, f"--threads={threads}"))
+        runs["sb3"].append(measure(python("sb3"), "sb3", *seeded, f"--threads={threads}"))
         runs["ours"].append(measure(sys.executable, "ours", *seeded))
-        if is_small or arguments.sbx_on_atari:
+        if is_small or (arguments.device == "cpu" and not seed):  # On Atari it takes minutes.
             runs["sbx"].append(measure(python("sbx"), "sbx", *seeded))
-        if is_small:
+        if is_small and not seed:
             runs["no compiler"].append(measure(sys.executable, "ours", *seeded, CXX="none"))
     return runs
 
@@ -101,7 +101,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--installed", action="store_true", help="use the peers installed here")
-    parser.add_argument("--sbx-on-atari", action="store_true", help="it takes minutes a run")
     arguments = parser.parse_args()
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     for name in arguments.workloads or WORKLOADS:

@@ -26,7 +26,7 @@ SMALL = {
     "dqn": (
         DQNModule,
         dict(n_envs=2, learning_starts=40, batch_size=16, buffer_size=150, train_freq=3,
-             target_update_interval=50, exploration_fraction=0.8, exploration_final_eps=0.05,
+             target_update_interval=50, exploration_fraction=0.8,
              learning_rate=1e-3, loss="huber", double=False, n_steps=1, layer_norm=False,
              normalize_observations=False, normalize_rewards=False),
     ),

@@ -74,7 +74,7 @@ class TestOnlyTruncationBootstraps:
 
 
 def test_dqn_targets_ignore_forbidden_actions():
-    module = DQNModule(Masked, loss="mse", gamma=1)
+    module = DQNModule(Masked, double=False, gamma=1)
     constant(module.policy.q_network, 0.0, 0.0, 0.0, 0.0)
     constant(module.target.q_network, 1.0, 2.0, 3.0, 4.0)
     batch = dqn_batch(module, rewards=[0.0])

@@ -75,7 +75,10 @@ def refused(*arguments, match):
         ("--model.info_keys loss", "one of our curves"),
         ("--model.eval_env Acrobot-v1", "eval_env must have the observations"),
         ("--model.eval_freq 0 --model.reward_threshold 9", "reward_threshold needs evaluation"),
-        ("--model DQNModule --model.buffer_size 8", r"batch_size \(64\) cannot exceed buffer_size"),
+        (
+            "--model DQNModule --model.buffer_size 8",
+            r"batch_size \(128\) cannot exceed buffer_size",
+        ),
         ("--model DQNModule --model.buffer_size 1e12", "needs .* GB of memory.*Lower buffer_size"),
         ("--model.n_steps 1e11", "needs .* GB of memory.*Lower n_steps"),
         ("--model.net_arch [1e6,1e6]", "smaller net_arch"),

@@ -52,7 +52,7 @@ def test_fit_with_no_arguments_solves_cartpole_and_test_scores_it(capsys):
 
 
 @pytest.mark.parametrize(
-    ("config", "steps"), [("dqn/cartpole", 30_000), ("reinforce/cartpole", 60_000)]
+    ("config", "steps"), [("dqn/cartpole", 12_000), ("reinforce/cartpole", 60_000)]
 )
 def test_the_other_algorithms_learn_cartpole(config, steps):
     flags = [f"--model.total_timesteps={steps}", "--model.compile=false", "--seed_everything=0"]
@@ -104,14 +104,14 @@ def test_flags_beat_configs_wherever_they_stand(capsys):
     )
     options = config["model"]["init_args"]
     assert (options["gamma"], options["tau"], options["loss"]) == (0.25, 0.5, "mse")
-    assert (options["learning_rate"]["start"], options["learning_rate"]["end"]) == (2e-3, 1e-5)
+    assert (options["learning_rate"]["start"], options["learning_rate"]["end"]) == (1.5e-3, 1e-5)
     assert config["trainer"] == {"max_steps": 7, "devices": 1}
     assert not Path("lightning_logs").exists()
 
 
 def test_naming_an_environment_leaves_cartpoles_settings_out(capsys):
     options = printed_config(capsys, "--model.env=Acrobot")["model"]["init_args"]
-    assert (options["total_timesteps"], options["learning_rate"]) == (100_000, 3e-4)
+    assert (options["total_timesteps"], options["n_envs"]) == (100_000, 8)
 
 
 CLEAN = """\

@@ -40,7 +40,7 @@ def test_dueling_adds_centred_advantages_to_the_value():
     constant(network, 1.0, 5.0)
     constant(network.value_stream, 10.0)
     assert module.policy.q_values(POINT).tolist() == [8, 12]
-    assert [tuple(layer.weight.shape) for layer in network.value_stream[::2]] == [(6, 8), (1, 6)]
+    assert [tuple(layer.weight.shape) for layer in network.value_stream[::3]] == [(6, 8), (1, 6)]
 
 
 def test_importance_weights_scale_the_loss_and_errors_do_not_have_them():
@@ -90,7 +90,7 @@ def test_noise_replaces_epsilon_and_only_explores():
 
 
 def test_the_distributional_target_is_that_of_the_action_with_the_best_mean():
-    module = DQNModule(distributional=True, n_quantiles=2)
+    module = DQNModule(distributional=True, n_quantiles=2, double=False)
     constant(module.policy.q_network, 0.0, 2.0, 0.0, 0.0)
     constant(module.target.q_network, -9.0, 9.0, -1.0, 6.0)  # The second gives targets 0.5 and 4.
     assert module.loss(dqn_batch(module, [1.0], discount=0.5)).value == 0.453125 + 0.6875

@@ -3,11 +3,14 @@ model:
   class_path: DQNModule
   init_args:
     env: LunarLander-v3
-    total_timesteps: 150_000
+    total_timesteps: 200_000
     n_envs: 8
     train_freq: 1
     gradient_steps: 2
-    n_steps: 5
+    gamma: 0.995
+    n_steps: 10
     exploration_fraction: 0.05
-    n_eval_episodes: 20
-    eval_freq: 15_000
+    # One crash costs as much as a landing earns, so it takes many episodes to rank two policies.
+    n_eval_episodes: 50
+    n_eval_envs: 50
+    eval_freq: 40_000

@@ -3,7 +3,7 @@ model:
   class_path: PPOModule
   init_args:
     env: HalfCheetah-v5
-    total_timesteps: 1_000_000
+    total_timesteps: 500_000
     n_steps: 128
     batch_size: 256
     net_arch: [128, 128]
@@ -13,4 +13,4 @@ model:
     log_std_init: -1
     learning_rate: {start: 5.0e-4, end: 0}
     n_eval_episodes: 5
-    eval_freq: 100_000
+    eval_freq: 50_000

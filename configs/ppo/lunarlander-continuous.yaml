@@ -3,13 +3,13 @@ model:
   class_path: PPOModule
   init_args:
     env: LunarLanderContinuous-v3
-    total_timesteps: 1_000_000
+    total_timesteps: 995_000  # The last rollout ends short of a million.
     n_envs: 16
     n_steps: 256
     batch_size: 256
     gamma: 0.995
-    ent_coef: 0
-    log_std_init: -0.5
-    learning_rate: {start: 2.0e-3, end: 0}
+    gae_lambda: 0.97
+    ent_coef: 0.005
+    learning_rate: {start: 7.0e-4, end: 0}
     n_eval_episodes: 50
-    eval_freq: 200_000
+    eval_freq: 250_000

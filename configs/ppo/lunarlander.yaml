@@ -8,7 +8,8 @@ model:
     n_steps: 128
     batch_size: 256
     gamma: 0.995
+    gae_lambda: 0.97
     ent_coef: 0.005
-    learning_rate: {start: 3.0e-3, end: 0}
+    learning_rate: {start: 1.5e-3, end: 0}
     n_eval_episodes: 20
     eval_freq: 30_000

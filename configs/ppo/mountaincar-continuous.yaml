@@ -3,7 +3,7 @@ model:
   class_path: PPOModule
   init_args:
     env: MountainCarContinuous-v0
-    total_timesteps: 100_000
+    total_timesteps: 99_000
     n_steps: 128
     gamma: 0.995
     ent_coef: 0

@@ -198,7 +198,12 @@ class Options(pydantic.BaseModel):
         return {}
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], **defaults: Any) -> Self:
+        rate = values.get("learning_rate")
+        if isinstance(rate, Mapping) and not rate.keys() & {"start", "class_path"}:
+            usual = defaults.get("learning_rate", cls.model_fields["learning_rate"].default)
+            values = {**values, "learning_rate": {"start": getattr(usual, "start", usual), **rate}}
+        values = {**defaults, **values}
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:

@@ -95,7 +95,6 @@ def export(program: Program, path: Path) -> None:
     rows = torch.export.Dim("rows", min=2)
     with warnings.catch_warnings(action="ignore"):
         graph = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")(fakes)
-        _hoist_scalars(graph)
         shapes = [{0: rows} if free else None for free in is_free]
         exported = torch.export.export(
             _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
@@ -124,24 +123,6 @@ def load(package: Path, state: list[Tensor]) -> Runner:
     return lambda inputs: run(state + inputs)
 
 
-def _hoist_scalars(graph: torch.fx.GraphModule) -> None:
-    """Inductor would work out a scalar, such as Adam's step size, again for every element that
-    uses it. A strided view makes it store the scalar once."""
-
-    def axes(node: torch.fx.Node) -> int:
-        return getattr(node.meta.get("val"), "ndim", -1)
-
-    strided_view = torch.ops.aten.as_strided.default
-    for node in list(graph.graph.nodes):
-        loops = [user for user in node.users if axes(user) > 0]
-        if node.op == "call_function" and axes(node) == 0 and loops:
-            with graph.graph.inserting_after(node):
-                stored = graph.graph.call_function(strided_view, (node, [], []))
-            for user in loops:
-                user.replace_input_with(node, stored)
-    graph.recompile()
-
-
 def _mm(left: Tensor, right: Tensor) -> Any:
     rows, depth, columns = *left.shape, right.shape[1]
     if all(isinstance(size, int) for size in (rows, depth, columns)):
@@ -168,7 +149,14 @@ def _divide(values: Tensor, divisor: Any) -> Any:
     return values * divisor.reciprocal() if is_scalar and values.ndim else NotImplemented
 
 
+def _reciprocal(divisor: Tensor) -> Any:
+    """Inductor would work out a scalar, such as Adam's step size, again for every weight, unless a
+    strided view makes it store the scalar."""
+    return NotImplemented if divisor.ndim else divisor.pow(-1).as_strided((), ())
+
+
 _REWRITES: Any = {
+    torch.ops.aten.reciprocal.default: _reciprocal,
     torch.ops.aten.div.Tensor: _divide,
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.addmm.default: _addmm,
