@@ -107,6 +107,7 @@ def test_a_choice_by_noise_alone_is_the_networks_own():
     assert policy.choose_blindly(inputs, noise).actions.tolist() == list(
         Actor(policy, 50)(inputs, noise)[0]
     )
+    assert policy.choose_blindly(inputs, source.random(noise.shape)) is None
     noise[7] = 0
     assert policy.choose_blindly(inputs, noise) is None
 
@@ -327,6 +328,8 @@ def test_defaults_suit_the_run_and_yield_to_what_is_given():
     assert lengths == [64, 128, 256]
     chosen = PPOModule(total_timesteps=1e6, n_steps=64).hparams
     assert (chosen["n_steps"], chosen["learning_rate"]["start"]) == (64, 4e-4)
+    amended = PPOModule(total_timesteps=1e6, learning_rate={"end": 1e-5}).options.learning_rate
+    assert (amended.start, amended.end) == (4e-4, 1e-5)
     assert DQNModule("PongNoFrameskip-v4").options.learning_rate == 1e-4
 
 

@@ -104,7 +104,7 @@ def test_flags_beat_configs_wherever_they_stand(capsys):
     )
     options = config["model"]["init_args"]
     assert (options["gamma"], options["tau"], options["loss"]) == (0.25, 0.5, "mse")
-    assert (options["learning_rate"]["start"], options["learning_rate"]["end"]) == (1.5e-3, 1e-5)
+    assert (options["learning_rate"]["start"], options["learning_rate"]["end"]) == (2e-3, 1e-5)
     assert config["trainer"] == {"max_steps": 7, "devices": 1}
     assert not Path("lightning_logs").exists()
 

@@ -31,6 +31,7 @@ from lightning.pytorch.loggers import CSVLogger
 from toy_envs import Counter, GlobalNoise
 
 from rl_lightning import PPOModule, load_policy
+from rl_lightning.training.pacing import default_eval_freq
 
 
 def steps_of(tag):
@@ -46,6 +47,14 @@ def scripted(scores):
             return self.observe(), next(rewards), True, False, {}
 
     return dict(env=Counter, eval_env=Scripted, n_eval_episodes=1, eval_freq=100, n_envs=1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "longest", "interval"),
+    [(10**6, 5000, 50_000), (200_000, 10_000, 20_000), (50_000, 10**5, 10_000), (100, 500, 5000)],
+)
+def test_long_episodes_make_evaluations_rarer(steps, longest, interval):
+    assert default_eval_freq(steps, longest) == interval
 
 
 def test_short_episodes_are_not_favoured():

@@ -30,6 +30,7 @@ class ActorCritic(Policy):
         init_orthogonal(self.encoder.networks)
         init_orthogonal(self.actor, last_gain=0.01)  # Start out near the uniform policy.
         if self.critic is not None:
+            # Random values would pass for rewards, and steer the policy before it has seen any.
             init_orthogonal(self.critic, last_gain=0.01)
 
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:

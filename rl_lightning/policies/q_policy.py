@@ -13,6 +13,7 @@ from rl_lightning.policies.policy import Choice, Policy, PolicySpec
 from rl_lightning.policies.q_network import QNetwork
 
 _OVERWHELMING = 1e20
+_DECISIVE = 1e15  # Added to this in float32, a Q-value leaves no trace.
 
 
 class QPolicy(Policy):
@@ -44,11 +45,10 @@ class QPolicy(Policy):
         return Choice(actions, self.head.to_env(actions))
 
     def choose_blindly(self, inputs: Arrays, noise: np.ndarray) -> Choice | None:
-        if not (noise[0, 0] and noise[:, 0].all()):
+        if noise[0, 0] < _DECISIVE or (own := noise[:, : self.head.size]).min() < _DECISIVE:
             return None
         mask = torch.from_numpy(inputs[MASK]) if MASK in inputs else None
-        scores = torch.from_numpy(noise[:, : self.head.size].astype(np.float32))
-        actions = forbid(scores, mask).argmax(1)
+        actions = forbid(torch.from_numpy(own.astype(np.float32)), mask).argmax(1)
         return Choice(actions, self.head.to_env(actions))
 
     def draw_noise(
