@@ -65,7 +65,7 @@ def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]
         seeded = [*flags, f"--seed={seed}"]
         runs["sb3"].append(measure(python("sb3"), "sb3", *seeded, f"--threads={threads}"))
         runs["ours"].append(measure(sys.executable, "ours", *seeded))
-        if is_small or (arguments.device == "cpu" and not seed):  # On Atari it takes minutes.
+        if is_small or arguments.sbx_on_atari:
             runs["sbx"].append(measure(python("sbx"), "sbx", *seeded))
         if is_small and not seed:
             runs["no compiler"].append(measure(sys.executable, "ours", *seeded, CXX="none"))
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--installed", action="store_true", help="use the peers installed here")
+    parser.add_argument("--sbx-on-atari", action="store_true", help="it takes minutes a run")
     arguments = parser.parse_args()
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     for name in arguments.workloads or WORKLOADS:
