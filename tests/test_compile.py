@@ -157,11 +157,13 @@ def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
         def on_train_batch_start(self, _, module, *__):
             module.penalty = 0.5 if module.num_timesteps < 100 else 500.0
 
-    eager, compiled = (
-        quiet_fit(build("ppo", compile=c), callbacks=[Anneal()]) for c in (False, True)
-    )
+    def weights(callbacks, **options):
+        module = quiet_fit(build("ppo", total_timesteps=200, **options), callbacks=callbacks)
+        return nn.utils.parameters_to_vector(module.parameters()).detach()
+
+    eager, frozen, compiled = weights([Anneal()]), weights([]), weights([Anneal()], compile=True)
     assert "PenalisedPPO.penalty changed" in capsys.readouterr().out
-    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
+    assert torch.dist(compiled, eager) < torch.dist(frozen, eager) / 100
 
 
 class ReadsCounter(PenalisedPPO):

@@ -102,6 +102,21 @@ def test_best_holds_the_best_and_last_holds_the_end():
     assert module.trainer.checkpoint_callback.best_model_path == str(BEST.absolute())
 
 
+def test_evaluations_share_their_episodes_and_a_test_has_others():
+    class Lottery(Counter):
+        def step(self, action):
+            return self.observe(), self.np_random.random(), True, False, {}
+
+    def scores(seed):
+        module = fit(small("dqn", Lottery, seed=seed), default_root_dir=str(seed))
+        (tested,) = trainer(logger=False).test(module, verbose=False)
+        evaluated = [score for _, score in curves(str(seed) / RUN)["eval/episode_return"]]
+        assert evaluated == [evaluated[0]] * 3
+        return round(evaluated[0], 5), round(tested["test/episode_return"], 5)
+
+    assert len({*scores(0), *scores(1)}) == 4
+
+
 def test_there_is_an_evaluation_at_the_end():
     fit(small("ppo", total_timesteps=150, eval_freq=100))
     assert steps_of("eval/episode_return") == [128, 160]

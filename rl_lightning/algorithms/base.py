@@ -68,8 +68,8 @@ class RLModule(LightningModule, ABC):
             **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
         self.policy = self.build_policy(spec).eval()
-        suited = self.options.suited_defaults(large_images=self.policy.encoder.is_deep)
-        self.options = self.options_class.parse({"env": env, **options}, **suited)
+        if suited := self.options.suited_defaults(large_images=self.policy.encoder.is_deep):
+            self.options = self.options_class.parse({"env": env, **options}, **suited)
         self.hparams.update(self.plain_options)
         self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
 

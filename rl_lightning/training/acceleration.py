@@ -22,6 +22,8 @@ _SAVED_PER_ACTION = 4e-5
 
 CALLS_WORTH_A_TRACE = 400
 """Of an actor. Tracing it costs about what it then saves on this many."""
+CALLS_WORTH_A_FIRST_TRACE = 800
+"""A process's first trace also sets the tracer up."""
 
 _SMALL_UPDATE = 3e7
 """Up to this many rows times weights, an update is mostly overhead, and one thread is quickest."""

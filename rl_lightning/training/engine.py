@@ -11,7 +11,7 @@ from rl_lightning.console import say
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.training import compiler
 from rl_lightning.training.acceleration import (
-    CALLS_WORTH_A_TRACE,
+    CALLS_WORTH_A_FIRST_TRACE,
     Setting,
     Workload,
     accelerate,
@@ -62,7 +62,7 @@ class Engine:
             say(f"There is no C++ compiler ({missing}). With one, training would be quicker.")
             method = "traced"
         if method is None:
-            if setting == "auto" and workload.actor_calls > 2 * CALLS_WORTH_A_TRACE:
+            if setting == "auto" and workload.actor_calls > CALLS_WORTH_A_FIRST_TRACE:
                 quicken(actor)
             return
 

@@ -21,6 +21,7 @@ class StepProgressBar(ProgressBar):
         self._enabled = True
         self._bar: tqdm[Any] | None = None
         self._next_draw = 0.0
+        self._compile_seconds = 0.0
 
     def disable(self) -> None:
         self._enabled = False
@@ -45,7 +46,11 @@ class StepProgressBar(ProgressBar):
                 smoothing=0.1,
             )
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        compile_seconds = pl_module.session.learner.compile_seconds
+        if self._bar is not None and compile_seconds != self._compile_seconds:
+            self._compile_seconds = compile_seconds
+            self._bar.unpause()  # The build says nothing about the time that is left.
         if time.monotonic() >= self._next_draw:
             self._draw()
 

@@ -83,12 +83,11 @@ class Session(Callback):
         self.cleanup.close()
 
     def play(self, purpose: seeding.Purpose) -> list[Episode]:
-        """Every evaluation has new episodes, which depend only on the seed and the step."""
+        """A run's evaluations all start alike, so that lucky starts cannot decide the best."""
         if self._evaluator is None:
             self._evaluator = self._build_evaluator()
             self.cleanup.callback(self._evaluator.close)
-        state = self.state
-        source = seeding.stream(state.seed, purpose, state.ranks.index, state.progress.timesteps)
+        source = seeding.stream(self.state.seed, purpose, self.state.ranks.index)
         return self._evaluator.play(source)
 
     def report_validation(self, episodes: list[Episode]) -> None:
