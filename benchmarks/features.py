@@ -61,7 +61,7 @@ PPO = dict(n_envs=8, n_steps=32, batch_size=128, n_epochs=4)
 DQN = dict(n_envs=1, learning_starts=100, train_freq=4, gradient_steps=1, batch_size=32, n_steps=1)
 LSTM = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
 PLAIN = dict(eval_freq=0, normalize_observations=False, normalize_rewards=False, layer_norm=False)
-NETWORK = dict(net_arch=[64, 64])
+NETWORKS = {"PPO": dict(activation="tanh"), "DQN": dict(activation="relu", loss="huber")}
 NO_SWITCHES = dict(double=False, dueling=False)
 
 TRAINING = {
@@ -109,7 +109,7 @@ def our_command(feature: str, size: int, folder: Path) -> float:
                     writer.add_scalar(tag, math.sin(step / 100), 100 * step)
         return seconds_of_python(folder, "-m", "rl_lightning", "plot", "run", "--output=plot.png")
     ranks = 2 if feature == "two-ranks" else 1
-    options = PPO | PLAIN | NETWORK | {"total_timesteps": size}
+    options = PPO | PLAIN | NETWORKS["PPO"] | {"total_timesteps": size}
     options |= {name: options[name] // ranks for name in ("n_envs", "batch_size")}
     flags = [f"--model.{name}={value}" for name, value in options.items()]
     fit = ["-m", "rl_lightning", "fit", "--model=PPOModule", f"--trainer.devices={ranks}"]
@@ -132,19 +132,22 @@ def ours(feature: str, scale: int, folder: Path) -> float:
     if feature in TRAINING:
         job = TRAINING[feature]
         build = getattr(rl_lightning, f"{job.algorithm}Module")
-        options = PLAIN | NETWORK | job.shared | job.own | {"total_timesteps": job.steps * scale}
+        options = PLAIN | NETWORKS[job.algorithm] | job.shared | job.own
+        options["total_timesteps"] = job.steps * scale
         return seconds_of(lambda: trainer().fit(build(job.env, **options)))
 
     size = USING[feature] * scale
     if feature == "evaluate":
-        model = rl_lightning.PPOModule("Pendulum-v1", n_eval_episodes=size, **PLAIN, **NETWORK)
+        model = rl_lightning.PPOModule(
+            "Pendulum-v1", n_eval_episodes=size, **PLAIN, **NETWORKS["PPO"]
+        )
         return seconds_of(lambda: trainer(logger=False).test(model, verbose=False))
     if feature == "act":
-        policy = rl_lightning.PPOModule("CartPole-v1", **PLAIN, **NETWORK).policy
+        policy = rl_lightning.PPOModule("CartPole-v1", **PLAIN, **NETWORKS["PPO"]).policy
         observation = policy.spec.observation_space.sample()
         return seconds_of(lambda: [policy.act(observation) for _ in range(size)])
     options = dict.fromkeys(("total_timesteps", "buffer_size", "learning_starts"), size)
-    options |= PLAIN | NETWORK | {"n_envs": 100}
+    options |= PLAIN | NETWORKS["DQN"] | {"n_envs": 100}
     first = trainer()
     first.fit(rl_lightning.DQNModule(**options))
     path = folder / "lightning_logs/version_0/checkpoints/last.ckpt"

@@ -37,7 +37,8 @@ def main() -> None:
         "| Switch | Score of `best.ckpt` | Mean over all evaluations | Seconds |\n|---|---|---|---|"
     )
     for name, switches in variants.items():
-        config = {"model": PLAIN | switches | {"env": arguments.env}}
+        epsilon = {} if "noisy" in switches else {"exploration_final_eps": 0.05}
+        config = {"model": PLAIN | epsilon | switches | {"env": arguments.env}}
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             score, runs, _ = train_seeds(
                 config,

@@ -109,6 +109,19 @@ def test_flags_beat_configs_wherever_they_stand(capsys):
     assert not Path("lightning_logs").exists()
 
 
+@pytest.mark.parametrize("rate", ["1e-4", "lin_1e-4", "{start: 1e-4, end: 0}"])
+def test_a_flag_for_a_schedules_end_keeps_its_start(rate, capsys):
+    ending = "--model.learning_rate.end=1e-6"
+    flags = small_flags("ppo", learning_rate=rate, total_timesteps=32)
+    configs = [printed_config(capsys, *flags, ending)]
+    cli("fit", *flags, "--seed_everything=0")
+    capsys.readouterr()
+    configs.append(printed_config(capsys, f"--ckpt_path={LAST}", ending))
+    for config in configs:
+        schedule = config["model"]["init_args"]["learning_rate"]
+        assert (schedule["start"], schedule["end"]) == (1e-4, 1e-6)
+
+
 def test_naming_an_environment_leaves_cartpoles_settings_out(capsys):
     options = printed_config(capsys, "--model.env=Acrobot")["model"]["init_args"]
     assert (options["total_timesteps"], options["n_envs"]) == (100_000, 8)

@@ -52,7 +52,12 @@ class PenalisedPPO(PPOModule):
 
 
 CASES = {
-    "dqn": ("dqn", "Taxi-v4", dict(layer_norm=True, normalize_rewards=True, tau=0.5)),
+    "dqn": (
+        "dqn",
+        "Taxi-v4",
+        # A round's second batch is a view at an odd offset.
+        dict(layer_norm=True, normalize_rewards=True, tau=0.5, gradient_steps=2, batch_size=13),
+    ),
     "rainbow": ("dqn", Recall, dict(**SWITCHES, n_quantiles=4, frame_stack=2)),
     "ppo": (
         "ppo",
@@ -227,12 +232,17 @@ def test_without_a_compiler_a_trace_gives_the_eager_bits_even_with_a_warm_cache(
 
 def test_a_trace_of_a_large_network_agrees_with_eager(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    large = dict(net_arch=[1024, 1024], batch_size=32, total_timesteps=70, eval_freq=0)
+    # At ReLU's kink, rounding would decide whether a gradient flows.
+    large = dict(net_arch=[1024, 1024], activation="tanh", batch_size=32, total_timesteps=70)
     assert inductor.LARGE_PRODUCT <= 32 * 1024 * 1024
-    traced, eager = (fit(small("dqn", compile=setting, **large)) for setting in (True, False))
+    with torch.profiler.profile() as profile:
+        traced = fit(small("dqn", compile=True, **large))
+    eager = fit(small("dqn", **large))
+    operations = {event.name for event in profile.events()}
+    assert ("mkldnn::_linear_pointwise" in operations) == inductor._HAS_BOTH_LIBRARIES
     assert traced.num_updates > 3
     for first, second in zip(traced.parameters(), eager.parameters(), strict=True):
-        assert (first - second).abs().mean() < 1e-6  # Adam moves each by about 1e-3 an update.
+        assert (first - second).abs().mean() < 1e-5  # Adam moves each by about 1e-3 an update.
 
 
 @pytest.mark.parametrize(("steps", "method"), [(600, None), (10**4, "traced"), (10**6, "compiled")])

@@ -36,7 +36,7 @@ from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from toy_envs import Counter, GlobalNoise, Masked, Recall, Unseedable
 
-from rl_lightning import load_policy
+from rl_lightning import PPOModule, load_policy
 from rl_lightning.errors import CheckpointError
 from rl_lightning.experience import episode_log
 from rl_lightning.training import saving
@@ -208,6 +208,19 @@ def test_a_finished_run_goes_on_only_with_a_larger_budget(capsys):
     assert "new total_timesteps, which sets epsilon to 0.5" in capsys.readouterr().out
     assert saved()["global_step"] == (1200 - 36) / 6
     assert dict(curves()["train/epsilon"])[900] == 0.25
+
+
+def test_the_saved_options_build_the_same_policy_where_defaults_depend_on_the_run():
+    module = PPOModule(recurrent=True, sequence_length=128, total_timesteps=200_000)
+    assert module.policy.spec.sequence_length == module.options.n_steps == 128
+    assert PPOModule(**module.hparams).policy.spec == module.policy.spec
+
+
+def test_a_module_from_a_checkpoint_keeps_its_defaults_on_a_larger_budget():
+    fit(PPOModule(total_timesteps=512, eval_freq=0, compile=False))
+    longer = PPOModule.load_from_checkpoint(LAST, total_timesteps=500_000)
+    fit(longer, LAST, max_steps=41)
+    assert (longer.options.n_steps, longer.num_timesteps) == (64, 1024)
 
 
 def test_a_new_run_starts_from_anothers_weights():

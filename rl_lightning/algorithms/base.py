@@ -19,6 +19,7 @@ from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.objectives.losses import Loss
+from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
 from rl_lightning.ranks import Ranks
 from rl_lightning.seeding import Purpose
@@ -61,6 +62,9 @@ class RLModule(LightningModule, ABC):
         if self.options.eval_env is not None:
             self.eval_source = self._source_of(self.options.eval_env, {})
             self.eval_source.require_like(self.env_source, "eval_env")
+        large_images = has_only_large_images(self.env_source.layout)
+        if suited := self.options.suited_defaults(large_images=large_images):
+            self.options = self.options_class.parse({"env": env, **options}, **suited)
         spec = PolicySpec(
             observation_space=self.env_source.observation_space,
             action_space=self.env_source.action_space,
@@ -68,8 +72,6 @@ class RLModule(LightningModule, ABC):
             **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
         self.policy = self.build_policy(spec).eval()
-        if suited := self.options.suited_defaults(large_images=self.policy.encoder.is_deep):
-            self.options = self.options_class.parse({"env": env, **options}, **suited)
         self.hparams.update(self.plain_options)
         self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
 

@@ -7,7 +7,7 @@ from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
 from rl_lightning.checkpoints.file import SECTION, read_checkpoint
 from rl_lightning.errors import CheckpointError
-from rl_lightning.launch.settings import Settings
+from rl_lightning.launch.settings import Settings, as_mapping
 from rl_lightning.training.resume import arguments_not_given
 
 _LIMITS = ("max_time", "max_steps", "max_epochs")
@@ -65,7 +65,8 @@ def _trainer_settings(settings: Settings, saved: dict[str, Any], path: str) -> d
     return {key: value for key, value in trainer.items() if key not in dropped}
 
 
-def _merge(saved: Any, given: Any) -> Any:
-    if not (isinstance(saved, dict) and isinstance(given, dict)):
-        return given
-    return saved | {key: _merge(saved.get(key), value) for key, value in given.items()}
+def _merge(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    return saved | {
+        key: _merge(as_mapping(key, saved.get(key)), value) if isinstance(value, dict) else value
+        for key, value in given.items()
+    }

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.configs import parse_yaml, read_config
-from rl_lightning.user_code import PART_OPTIONS, describe_option
+from rl_lightning.user_code import PART_OPTIONS, SCHEDULE_OPTIONS, describe_option
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -97,16 +97,26 @@ class Settings:
             self.amended.add(path[0])
         place = self.options
         for name in path[:-1]:
-            if name in PART_OPTIONS and isinstance(place.get(name), str):
-                place[name] = {"class_path": place[name]}
-            elif not isinstance(place.get(name), dict):
-                place[name] = {}
+            place[name] = as_mapping(name, place.get(name))
             place = place[name]
         place[path[-1]] = value
 
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | Settings
 """The name of a shipped config, a YAML file, or what such a file holds."""
+
+
+def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    """An option in its long form, so that a flag can change one key and keep the rest."""
+    if isinstance(value, dict):
+        return value
+    if name in PART_OPTIONS and isinstance(value, str):
+        return {"class_path": value}
+    if name in SCHEDULE_OPTIONS and value is not None:
+        data = describe_option(name, value)
+        start = data.removeprefix("lin_") if isinstance(data, str) else data
+        return data if isinstance(data, dict) else {"start": start}
+    return {}
 
 
 def gather_settings(arguments: Sequence[str], *, has_default: bool) -> Settings:

@@ -43,7 +43,7 @@ class Image(nn.Module):
     def __init__(self, leaf: Leaf, frames: int, normalize: bool) -> None:
         super().__init__()
         self.channels_last = _has_channels_last(leaf.shape)
-        height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
+        height, width = _sides(leaf.shape)
         self.shape = (frames * math.prod(leaf.shape) // (height * width), height, width)
         is_bytes = leaf.dtype is np.uint8 and not normalize
         self.brightest = max(1, int(leaf.space.high.max())) if is_bytes else 1  # type: ignore[attr-defined]
@@ -131,9 +131,7 @@ class Encoder(nn.Module):
             self.custom = build(space)
             if not isinstance(self.custom, nn.Module):
                 raise OptionError(f"encoder must build an nn.Module, not {type(self.custom)}.")
-        self.is_deep = all(
-            isinstance(part, Image) and is_large_image(*part.shape[1:]) for part in prepared
-        )
+        self.is_deep = has_only_large_images(layout)
         self.size = self._measure()
 
     def forward(self, inputs: Tensors) -> Tensor:
@@ -159,12 +157,20 @@ class Encoder(nn.Module):
         return features.shape[1]
 
 
+def has_only_large_images(layout: Layout) -> bool:
+    return all(leaf.is_image and is_large_image(*_sides(leaf.shape)) for leaf in layout.leaves)
+
+
 def _preparation(leaf: Leaf, frames: int, normalize: bool, normalize_pixels: bool) -> Preparation:
     if leaf.dtype is np.int64:
         return Categories(leaf, frames)
     if leaf.is_image:
         return Image(leaf, frames, normalize_pixels if leaf.dtype is np.uint8 else normalize)
     return Numbers(leaf, frames, normalize)
+
+
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[-3:-1] if _has_channels_last(shape) else shape[-2:]
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -70,7 +70,8 @@ class Evaluator:
                 self._actor = Actor(self._policy, self._envs.size)
         collector = Collector(self._policy.layout, self._envs.size, source, "evaluation")
         collector.attach(self._envs)
-        act = evaluating(self._actor, None if self._greedy else source)
+        (noise,) = source.spawn(1)  # Or the length of one episode would change the next one's seed.
+        act = evaluating(self._actor, None if self._greedy else noise)
         for _ in collector.play_episodes(self._share, act, self._step_limit):
             self._steps += 1
             if self._steps == CALLS_WORTH_A_TRACE and self._may_trace:
