@@ -1,14 +1,16 @@
-"""Trains both sides over several seeds, and prints the tables and draws the curves of the docs.
+"""Trains both sides over several seeds, and rewrites the tables and curves of `docs/results.md`.
 
     python benchmarks/results.py [solve] [scores] [defaults]
 
 Runs are kept in `benchmarks/.runs`, and only those that are missing are made. Delete that folder to
-measure afresh. Each run has one core, so run nothing else meanwhile.
+measure afresh. Each run has one core, so run nothing else meanwhile. A table that lacks runs is only
+printed.
 """
 
 import argparse
 import math
 import os
+import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +23,7 @@ from tasks import PUBLISHED, RACES, UNTUNED
 from rl_lightning.reports.figures import COLOURS, new_figure, save_figure
 from rl_lightning.studies.statistics import Estimate
 
-IMAGES = Path(__file__).parent.parent / "docs/images"
+PAGE = Path(__file__).parent.parent / "docs/results.md"
 FIRST_SEED = 5001  # Tuning used none from here on.
 SEEDS = {"solve": 10, "scores": 3, "defaults": 3}
 PEER_SEEDS = 3
@@ -52,7 +54,8 @@ def rows_of(table: str) -> Iterator[Row]:
             )
     elif table == "scores":
         for config, published in PUBLISHED.items():
-            count = SEEDS["solve"] if config.endswith("cartpole") else len(own)
+            is_tuned_cartpole = "cartpole" in config and "textbook" not in config
+            count = SEEDS["solve"] if is_tuned_cartpole else len(own)
             yield Row(config, [our_job(config, seed) for seed in seeds(count)], [], published)
     else:
         for algorithm, tasks in UNTUNED.items():
@@ -69,6 +72,8 @@ def rows_of(table: str) -> Iterator[Row]:
 def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
+    if math.isinf(value):
+        return "never"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) >= 50 else 3}g}"
 
 
@@ -95,12 +100,13 @@ def solve_cells(row: Row, ours: list[Run], peer: list[Run]) -> dict[str, str]:
     (steps, seconds), (peer_steps, peer_seconds) = (
         first_solved(runs, threshold) for runs in (ours, peer)
     )
+    ratio = peer_seconds / seconds
     return {
         "Config": f"`{row.name}`",
         "Threshold": number(threshold),
         "Steps to it: SB3 / ours": f"{number(peer_steps)} / {number(steps)}",
         "Seconds: SB3 / ours": f"{number(peer_seconds)} / {number(seconds)}",
-        "Ratio": f"**{peer_seconds / seconds:.1f}x**" if peer else "-",
+        "Ratio": f"**{ratio:.1f}x**" if math.isfinite(ratio) else "-",
         "Whole run": whole_run(ours),
         "Score": estimate([run.best for run in ours]),
         "Seeds that pass: `best.ckpt`, `last.ckpt`": ", ".join(
@@ -167,9 +173,23 @@ TABLES: dict[str, Callable[[Row, list[Run], list[Run]], dict[str, str]]] = {
 }
 
 
+def markdown(cells: list[dict[str, str]]) -> str:
+    header, *lines = (f"| {' | '.join(line)} |\n" for line in (cells[0], *map(dict.values, cells)))
+    return f"{header}{'|---' * len(cells[0])}|\n{''.join(lines)}"
+
+
+def publish(table: str, text: str, rows: list[Row]) -> None:
+    """The page has its tables in the order of `TABLES`."""
+    parts = re.split(r"((?:^\|.*\n)+)", PAGE.read_text(), flags=re.MULTILINE)
+    parts[2 * list(TABLES).index(table) + 1] = text
+    PAGE.write_text("".join(parts))
+    if table != "defaults":
+        draw(rows, PAGE.parent / f"images/{table}.png", by_time=table == "solve")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=list(TABLES))
+    parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
     parser.add_argument(
         "--only", nargs="+", default=[""], help="rows whose name holds one of these"
     )
@@ -182,13 +202,12 @@ def main() -> None:
         jobs = [job for row in chosen for job in (*row.peer, *row.ours)]
         finish([job for job in jobs if job.side in arguments.train], arguments.jobs)
 
-        rows = [row for row in rows if results_of(row.ours)]
-        cells = [TABLES[table](row, results_of(row.ours), results_of(row.peer)) for row in rows]
-        if cells:
-            print(f"\n| {' | '.join(cells[0])} |\n{'|---' * len(cells[0])}|")
-            print(*(f"| {' | '.join(line.values())} |" for line in cells), sep="\n", flush=True)
-            if table != "defaults":
-                draw(rows, IMAGES / f"{table}.png", by_time=table == "solve")
+        if begun := [row for row in rows if results_of(row.ours)]:
+            cells = TABLES[table]
+            text = markdown([cells(row, *map(results_of, (row.ours, row.peer))) for row in begun])
+            print(text, flush=True)
+            if all(job.path.exists() for row in rows for job in (*row.peer, *row.ours)):
+                publish(table, text, rows)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ SMALL = {
     "ppo": (
         PPOModule,
         dict(n_envs=2, n_steps=16, batch_size=16, n_epochs=2, learning_rate=3e-4, ent_coef=0.0,
-             activation="tanh", layer_norm=False),
+             gae_lambda=0.95, activation="tanh", layer_norm=False),
     ),
     "reinforce": (REINFORCEModule, dict(n_envs=2, episodes_per_update=3)),
 }  # fmt: skip

@@ -8,6 +8,7 @@ model:
     n_steps: 128
     batch_size: 256
     n_epochs: 4
+    gae_lambda: 0.95
     learning_rate: {start: 2.5e-4, end: 0}
     clip_range: {start: 0.1, end: 0}
     ent_coef: 0.01

@@ -10,6 +10,7 @@ model:
     n_epochs: 5
     activation: tanh
     gamma: 0.995  # The cart takes hundreds of steps to drift off the track.
+    gae_lambda: 0.95
     learning_rate: {start: 3.0e-3, end: 0}
     n_eval_episodes: 20
     eval_freq: 5_000

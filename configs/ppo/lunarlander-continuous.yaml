@@ -7,9 +7,11 @@ model:
     n_envs: 16
     n_steps: 256
     batch_size: 256
-    gamma: 0.995
+    net_arch: [128, 128]
+    gamma: 0.997  # With less foresight, it lands at once, off the centre.
     gae_lambda: 0.97
-    ent_coef: 0.005
+    ent_coef: 0
+    log_std_init: -0.3
     learning_rate: {start: 7.0e-4, end: 0}
-    n_eval_episodes: 50
+    n_eval_episodes: 30
     eval_freq: 250_000

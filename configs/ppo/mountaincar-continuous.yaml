@@ -6,6 +6,7 @@ model:
     total_timesteps: 99_000
     n_steps: 128
     gamma: 0.995
+    gae_lambda: 0.95
     ent_coef: 0
     log_std_init: 1  # Pushes that are mostly at full power find the flag by chance.
     n_eval_episodes: 20

@@ -45,7 +45,7 @@ class PPOOptions(Options):
     """Rows in each update. `null` takes the whole rollout as one batch."""
     n_epochs: Count = 10
     """Passes over each rollout."""
-    gae_lambda: Share = 0.95
+    gae_lambda: Share = 0.87
     """From 0 (trust the critic) to 1 (trust the returns)."""
     clip_range: Rate = 0.2
     """How far from 1 an action's probability ratio is rewarded. A number or a schedule."""
@@ -69,13 +69,14 @@ class PPOOptions(Options):
     """How many steps back through that memory gradients flow."""
 
     def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+        # A bold policy that trusts its critic learns soon but settles early.
+        patient = dict(gae_lambda=0.95, n_steps=128)
         if large_images:
-            return dict(learning_rate=Schedule(2.5e-4), n_steps=128, batch_size=256, n_epochs=4)
-        # A bold policy learns soon but settles early, so a long run does better with less haste.
+            return dict(patient, learning_rate=Schedule(2.5e-4), batch_size=256, n_epochs=4)
         if self.total_timesteps > 400_000:
-            return dict(learning_rate=Schedule(4e-4), n_steps=256)
+            return dict(patient, learning_rate=Schedule(4e-4), n_steps=256)
         if self.total_timesteps > 100_000:
-            return dict(learning_rate=Schedule(8e-4), n_steps=128)
+            return dict(patient, learning_rate=Schedule(8e-4))
         return {}
 
 
