@@ -3,8 +3,8 @@
     python benchmarks/results.py [solve] [scores] [defaults]
 
 Runs are kept in `benchmarks/.runs`, and only those that are missing are made. Delete that folder to
-measure afresh. Each run has one core, so run nothing else meanwhile. A table that lacks runs is only
-printed.
+measure afresh. Each run has one core, so run nothing else meanwhile. A table that lacks runs is
+only printed.
 """
 
 import argparse
