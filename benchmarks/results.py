@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.ticker import EngFormatter, NullFormatter
 from runs import Job, Run, finish, our_job, peer_job, results_of
 from tasks import PUBLISHED, RACES, UNTUNED
 
@@ -145,7 +146,7 @@ def whole_run(runs: list[Run]) -> str:
 
 def draw(rows: list[Row], path: Path, *, by_time: bool) -> None:
     """One line for each seed."""
-    columns = 4 if by_time else 3
+    columns = 4
     lines = math.ceil(len(rows) / columns)
     with new_figure(10, 2.3 * lines) as figure:
         for place, row in enumerate(rows, 1):
@@ -157,12 +158,16 @@ def draw(rows: list[Row], path: Path, *, by_time: bool) -> None:
                     axes.plot(points[int(by_time)], points[2], label="_" * index + label, **style)
             if row.level is not None:
                 axes.axhline(row.level, color="grey", lw=0.8, ls="--")
+            if by_time:
+                axes.set_xscale("log")
+                axes.xaxis.set_minor_formatter(NullFormatter())
+            axes.xaxis.set_major_formatter("{x:g}" if by_time else EngFormatter(sep=""))
             axes.set(
-                xscale="log" if by_time else "linear", xlabel="Seconds" if by_time else "Steps"
+                xlabel="Seconds" if by_time else "Steps",
+                ylabel="Evaluation return" if place % columns == 1 else "",
             )
-            axes.set(ylabel="Evaluation return" if place % columns == 1 else "")
-            if by_time and place == 1:
-                axes.legend()
+        if by_time:
+            figure.legend(*axes.get_legend_handles_labels(), loc=(0.82, 0.25))
         save_figure(figure, path)
 
 

@@ -11,7 +11,8 @@ model:
     n_epochs: 4
     activation: tanh
     layer_norm: false
-    ent_coef: {start: 0.01, end: 0}
+    # Until the first rewards, advantages are noise. This keeps the policy random meanwhile.
+    ent_coef: {start: 0.05, end: 0, fraction: 0.7}
     learning_rate: {start: 1.0e-3, end: 0}
     n_eval_episodes: 20
     eval_freq: 25_000

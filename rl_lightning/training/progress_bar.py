@@ -51,7 +51,7 @@ class StepProgressBar(ProgressBar):
         if self._bar is not None and compile_seconds != self._compile_seconds:
             self._compile_seconds = compile_seconds
             self._bar.unpause()  # The build says nothing about the time that is left.
-        if time.monotonic() >= self._next_draw:
+        elif time.monotonic() >= self._next_draw:
             self._draw()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
