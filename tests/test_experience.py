@@ -148,7 +148,7 @@ def test_masks_are_found_in_any_mode(make, mode):
     assert masks.gather(1, held.actions[:, None]).all()
 
 
-def test_no_two_episodes_share_a_seed():
+def test_only_a_runs_evaluations_repeat_a_seed():
     envs = []
 
     def make():
@@ -159,8 +159,10 @@ def test_no_two_episodes_share_a_seed():
         module = small("ppo", make, seed=seed, n_envs=4, n_eval_episodes=4)
         envs.pop()  # It was only inspected.
         quiet_fit(module)
-    seeds = [seed for env in envs for seed in env.seeds]
     assert len(envs) == 16
+    training, evaluating = envs[:4] + envs[8:12], envs[4:8] + envs[12:]
+    assert all(env.seeds == env.seeds[:1] * 3 for env in evaluating)
+    seeds = [seed for env in training for seed in env.seeds] + [env.seeds[0] for env in evaluating]
     assert len(set(seeds)) == len(seeds) > 400
 
 
