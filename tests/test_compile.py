@@ -242,7 +242,7 @@ def test_a_trace_of_a_large_network_agrees_with_eager(monkeypatch):
     assert ("mkldnn::_linear_pointwise" in operations) == inductor._HAS_BOTH_LIBRARIES
     assert traced.num_updates > 3
     for first, second in zip(traced.parameters(), eager.parameters(), strict=True):
-        assert (first - second).abs().mean() < 1e-5  # Adam moves each by about 1e-3 an update.
+        assert (first - second).abs().mean() < 1e-6  # Adam moves each by about 1e-3 an update.
 
 
 @pytest.mark.parametrize(("steps", "method"), [(600, None), (10**4, "traced"), (10**6, "compiled")])
