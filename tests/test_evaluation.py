@@ -31,6 +31,7 @@ from lightning.pytorch.loggers import CSVLogger
 from toy_envs import Counter, GlobalNoise
 
 from rl_lightning import PPOModule, load_policy
+from rl_lightning.training import host
 from rl_lightning.training.pacing import default_eval_freq
 
 
@@ -217,12 +218,19 @@ def test_fast_dev_run_tries_everything_and_writes_nothing(tmp_path):
 
 
 def test_a_run_leaves_torchs_threads_as_it_found_them():
-    torch.set_num_threads(2)
-    try:
+    with host.threads(2):
         quiet_fit(small("ppo", total_timesteps=10))
         assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_small_network_gives_one_result_on_any_number_of_threads(algorithm):
+    def weights(threads):
+        with host.threads(threads):
+            module = small(algorithm, net_arch=[64, 64], total_timesteps=200, eval_freq=0)
+            return quiet_fit(module).policy.state_dict()
+
+    assert_same(weights(1), weights(2))
 
 
 def test_a_cut_episode_of_a_vector_environment_does_not_run_on_into_the_next():

@@ -23,7 +23,7 @@ from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
 from rl_lightning.ranks import Ranks
 from rl_lightning.seeding import Purpose
-from rl_lightning.training import lightning_internals, resume, subclassing
+from rl_lightning.training import host, lightning_internals, resume, subclassing
 from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.evaluation import EvaluationDataset
 from rl_lightning.training.fit import Fit
@@ -71,7 +71,8 @@ class RLModule(LightningModule, ABC):
             masked=bool(self.env_source.layout.mask_groups),
             **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
-        self.policy = self.build_policy(spec).eval()
+        with host.threads(1):  # Orthogonal weights round differently on each number of threads.
+            self.policy = self.build_policy(spec).eval()
         self.hparams.update(self.plain_options)
         self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
 
