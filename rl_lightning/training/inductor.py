@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_lightning.policies.networks import tanh_by_sigmoid
+from rl_lightning.training import one_hots
 from rl_lightning.training.programs import Program, Runner, Uncompilable
 
 BUILD_SETTINGS = {
@@ -57,8 +58,9 @@ def inspect(program: Program) -> tuple[str, Program]:
     if pickle.dumps((random.getstate(), np.random.get_state())) != generators:
         raise Uncompilable("it draws random numbers")
     lines = [*recorder.lines, recorder.describe(outputs), str(program.any_rows)]
-    # This file decides how those operations are built.
-    digest = hashlib.sha256("\n".join(lines).encode() + Path(__file__).read_bytes()).hexdigest()
+    # These files decide how those operations are built.
+    sources = Path(__file__).read_bytes() + Path(one_hots.__file__).read_bytes()
+    digest = hashlib.sha256("\n".join(lines).encode() + sources).hexdigest()
     return digest, program.keeping(recorder.used)
 
 
@@ -95,6 +97,7 @@ def export(program: Program, path: Path) -> None:
     rows = torch.export.Dim("rows", min=2)
     with warnings.catch_warnings(action="ignore"):
         graph = make_fx(lambda tensors: program.function(*tensors), _REWRITES, "symbolic")(fakes)
+        one_hots.replace_products(graph)
         shapes = [{0: rows} if free else None for free in is_free]
         exported = torch.export.export(
             _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
