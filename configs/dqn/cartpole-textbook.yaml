@@ -3,7 +3,7 @@ model:
   class_path: DQNModule
   init_args:
     env: CartPole-v1
-    total_timesteps: 100_000
+    total_timesteps: 200_000
     n_envs: 1
     net_arch: [64, 64]
     activation: relu
@@ -13,7 +13,7 @@ model:
     loss: mse
     double: false
     n_steps: 1
-    learning_rate: 1.0e-3
+    learning_rate: {start: 2.3e-3, end: 0}  # At a constant rate, it keeps forgetting.
     gamma: 0.99
     max_grad_norm: null
     buffer_size: 50_000

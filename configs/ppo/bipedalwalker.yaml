@@ -5,12 +5,13 @@ model:
     env: BipedalWalker-v3
     total_timesteps: 4_000_000
     n_envs: 16
-    n_steps: 512
+    n_steps: 256
     batch_size: 256
     net_arch: [128, 128]
-    gamma: 0.993  # With less foresight, it runs too fast and falls.
-    gae_lambda: 0.95
-    ent_coef: 0
-    learning_rate: {start: 3.0e-4, end: 0}
-    n_eval_episodes: 40
+    gamma: 0.98
+    gae_lambda: 0.9
+    ent_coef: 0.003  # Noise in training teaches it to recover from a stumble.
+    learning_rate: {start: 4.0e-4, end: 0}
+    # A few falls in a hundred decide the mean, so it takes many episodes to rank two policies.
+    n_eval_episodes: 80
     eval_freq: 500_000
