@@ -25,9 +25,9 @@ from rl_lightning.reports.figures import COLOURS, new_figure, save_figure
 from rl_lightning.studies.statistics import Estimate
 
 PAGE = Path(__file__).parent.parent / "docs/results.md"
-FIRST_SEED = 5001  # Tuning used none from here on.
-SEEDS = {"solve": 10, "scores": 3, "defaults": 3}
-PEER_SEEDS = 3
+CONFIG_SEEDS = range(7001, 7011)  # Choose new ones after revising a config in their light.
+DEFAULTS_SEEDS = range(5001, 5004)
+FEW = 3
 
 
 class Row(NamedTuple):
@@ -38,35 +38,30 @@ class Row(NamedTuple):
     """The threshold, or the published score."""
 
 
-def seeds(count: int) -> range:
-    return range(FIRST_SEED, FIRST_SEED + count)
-
-
 def rows_of(table: str) -> Iterator[Row]:
-    own, theirs = seeds(SEEDS[table]), seeds(PEER_SEEDS)
     if table == "solve":
         for config, (env, threshold, steps, zoo) in RACES.items():
             task = dict(algorithm=config[:3].upper(), env=env, steps=steps, threshold=threshold)
             yield Row(
                 config,
-                [our_job(config, seed) for seed in own],
-                [peer_job(seed, **task, **zoo) for seed in theirs],
+                [our_job(config, seed) for seed in CONFIG_SEEDS],
+                [peer_job(seed, **task, **zoo) for seed in CONFIG_SEEDS[:FEW]],
                 threshold,
             )
     elif table == "scores":
         for config, published in PUBLISHED.items():
-            is_tuned_cartpole = "cartpole" in config and "textbook" not in config
-            count = SEEDS["solve"] if is_tuned_cartpole else len(own)
-            yield Row(config, [our_job(config, seed) for seed in seeds(count)], [], published)
+            seeds = CONFIG_SEEDS if "cartpole" in config else CONFIG_SEEDS[:FEW]
+            yield Row(config, [our_job(config, seed) for seed in seeds], [], published)
     else:
         for algorithm, tasks in UNTUNED.items():
             for env, steps, held_out in tasks:
                 config = {"model": {"class_path": f"{algorithm}Module"}}
                 task = dict(algorithm=algorithm, env=env, steps=steps, threshold=None)
+                options = dict(env=env, total_timesteps=steps)
                 yield Row(
                     f"{algorithm} {env.removeprefix('tasks:')}{' (held out)' * held_out}",
-                    [our_job(config, seed, env=env, total_timesteps=steps) for seed in own],
-                    [peer_job(seed, **task) for seed in theirs],
+                    [our_job(config, seed, **options) for seed in DEFAULTS_SEEDS],
+                    [peer_job(seed, **task) for seed in DEFAULTS_SEEDS],
                 )
 
 

@@ -19,6 +19,7 @@ from rl_lightning.launch.lightning_cli import RLCLI, quiet_lightning
 from rl_lightning.launch.settings import Settings
 from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.training import score_checkpoint
+from rl_lightning.training import host
 from rl_lightning.training.run_folder import BEST, LAST
 
 FOLDER = Path(__file__).with_name(".runs")
@@ -89,6 +90,7 @@ def _ours(config: dict[str, Any], seed: int) -> Run:
     settings, curve = dataclasses.replace(Settings.of(config), seed=seed), _Curve()
     with (
         tempfile.TemporaryDirectory() as root,
+        host.threads(1),  # As the peer has.
         quiet_lightning(),
         contextlib.redirect_stdout(io.StringIO()),
     ):

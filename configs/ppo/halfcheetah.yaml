@@ -12,5 +12,6 @@ model:
     ent_coef: 0.005  # Without it, the noise dies away early and the gait stops improving.
     log_std_init: -1
     learning_rate: {start: 3.0e-4, end: 0}
-    n_eval_episodes: 10
-    eval_freq: 100_000
+    # It falls over in some episodes, so it takes many to rank two policies.
+    n_eval_episodes: 40
+    eval_freq: 250_000
