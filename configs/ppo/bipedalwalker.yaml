@@ -10,7 +10,7 @@ model:
     net_arch: [128, 128]
     gamma: 0.98
     gae_lambda: 0.9
-    ent_coef: 0.003  # Noise in training teaches it to recover from a stumble.
+    ent_coef: 0.003
     learning_rate: {start: 4.0e-4, end: 0}
     # A few falls in a hundred decide the mean, so it takes many episodes to rank two policies.
     n_eval_episodes: 80
