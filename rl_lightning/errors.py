@@ -5,8 +5,6 @@ import importlib.util
 import numbers
 from collections.abc import Iterable
 
-import psutil
-
 
 class RLLightningError(Exception):
     """The base of all the errors below."""
@@ -67,13 +65,3 @@ def require_count(name: str, value: object, least: int = 1, most: int = 2**32 - 
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (is_whole and least <= value <= most):  # type: ignore[operator]
         raise OptionError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
-
-
-def require_memory(size: float, what: str, cure: str) -> None:
-    """Refuses `size` bytes that the machine does not have, before anything allocates them."""
-    available = psutil.virtual_memory().available
-    if size > available:
-        raise OptionError(
-            f"{what} needs {size / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free. "
-            f"{cure}"
-        )

@@ -20,6 +20,19 @@ class Purpose(IntEnum):
     PLAYBACK = 6
 
 
+def settle_seed() -> int:
+    """The argument of `seed_everything` that repeats all that torch draws from here on.
+
+    If torch has drawn since it was seeded, or never was, it gets a new seed from its own stream.
+    """
+    seed = torch.initial_seed()
+    fresh = torch.Generator().manual_seed(seed).get_state()
+    if seed >= 2**32 or not torch.equal(torch.get_rng_state(), fresh):
+        seed = int(torch.randint(2**32, ()))
+        torch.manual_seed(seed)
+    return seed
+
+
 def draw_seed() -> int:
     """A run's seed, from torch's global generator, which `seed_everything` sets."""
     return int(torch.randint(2**62, ()))

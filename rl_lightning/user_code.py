@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.contents import fingerprint
 from rl_lightning.errors import OptionError, did_you_mean
+from rl_lightning.redaction import without_secrets
 
 Part = str | dict[str, Any] | Callable[..., Any]
 """A class or function: itself, its `module:name`, or `{class_path: ..., init_args: {...}}`."""
@@ -83,10 +85,9 @@ def check_call(function: Callable[..., Any], what: str, /, *args: Any, **kwargs:
 def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """YAML has no tuples, so a list becomes one where the function asks for a tuple."""
     fitted = dict(arguments)
+    parameters = functools.cache(lambda: inspect.signature(function).parameters)
     for name, value in arguments.items():
-        if isinstance(value, list) and (
-            parameter := inspect.signature(function).parameters.get(name)
-        ):
+        if isinstance(value, list) and (parameter := parameters().get(name)):
             wanted = f"{parameter.annotation} {type(parameter.default)}".lower()
             if "tuple" in wanted and "list" not in wanted:
                 fitted[name] = tuple(value)
@@ -96,7 +97,17 @@ def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
 def describe_option(name: str, value: Any) -> Any:
     if dataclasses.is_dataclass(value) and name in SCHEDULE_OPTIONS:
         return vars(value).copy()
-    return describe(value, is_part=name in (*ENV_OPTIONS, *PART_OPTIONS, *SCHEDULE_OPTIONS))
+    is_part = name in (*ENV_OPTIONS, *PART_OPTIONS, *SCHEDULE_OPTIONS)
+    return without_secrets(describe(value, is_part), name)
+
+
+def identify(options: Mapping[str, Any]) -> dict[str, str]:
+    """A digest of each option whose description is not enough to tell it from another."""
+    return {
+        name: fingerprint(value)
+        for name, value in options.items()
+        if is_unsaved(describe_option(name, value))
+    }
 
 
 def describe(value: Any, is_part: bool = True) -> Any:
@@ -120,7 +131,9 @@ def describe(value: Any, is_part: bool = True) -> Any:
     name = getattr(value, "__qualname__", "")
     if is_part and getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is value:
         return f"{value.__module__}:{name}"
-    return f"{UNSAVED} {name or type(value).__name__}>"
+    base = value if inspect.isclass(value) else getattr(value, "unwrapped", value)
+    name = name or getattr(getattr(base, "spec", None), "id", "") or type(base).__name__
+    return f"{UNSAVED} {name}>"
 
 
 def is_unsaved(described: Any) -> bool:

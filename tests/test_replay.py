@@ -19,7 +19,7 @@ class Player:
     """Makes up episodes whose frames are all different, and keeps every stack whole."""
 
     def __init__(self, capacity, frames=1, shape=(3,), **options):
-        self.layout = Layout(spaces.Box(0, 255, shape, np.uint8), [2], frames)
+        self.layout = Layout(spaces.Box(0, 255, shape, np.uint8), [2], frames, masked=True)
         self.replay = ReplayBuffer(capacity, self.layout, **options)
         self.rows, self.inputs, self.newest = [], {}, {}
         self.count = 0

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule
 
-from rl_lightning import user_code
+from rl_lightning import seeding, user_code
 from rl_lightning.algorithms.options import Options
-from rl_lightning.checkpoints.file import PathLike, read_checkpoint
+from rl_lightning.checkpoints.file import PathLike, read_with_paths
 from rl_lightning.checkpoints.trust import code_in_options, refuse_untrusted
+from rl_lightning.envs.factory import evaluated_on
 from rl_lightning.envs.source import EnvSource
+from rl_lightning.errors import OptionError
+from rl_lightning.experience.calls import LiveEnvs
 from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.stream import ExperienceStream
@@ -22,6 +25,7 @@ from rl_lightning.objectives.losses import Loss
 from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
 from rl_lightning.ranks import Ranks
+from rl_lightning.redaction import require_nothing_withheld, withheld
 from rl_lightning.seeding import Purpose
 from rl_lightning.training import host, lightning_internals, resume, subclassing
 from rl_lightning.training.acceleration import Workload
@@ -43,36 +47,44 @@ class RLModule(LightningModule, ABC):
 
     own_arguments: dict[str, Any] | None
     """The arguments of a subclass's own `__init__`, if it has one."""
+    identity: dict[str, str]
+    """Digests of the arguments that are Python objects, which tell one run's from another's."""
 
     def __init_subclass__(cls) -> None:
         subclassing.keep_essential_hooks(cls, RLModule)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        vars(module)["own_arguments"] = subclassing.own_arguments(cls, args, kwargs)
+        given = subclassing.own_arguments(cls, args, kwargs)
+        require_nothing_withheld(given, "model")
+        described = {
+            key: user_code.describe_option(key, item) for key, item in (given or {}).items()
+        }
+        vars(module)["own_arguments"] = None if given is None else described
+        vars(module)["identity"] = user_code.identify({"class_path": cls, **(given or {})})
         return module
 
     def __init__(self, env: Any = "CartPole-v1", **options: Any) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.options = self.options_class.parse({"env": env, **options})
-        self.run_state = RunState()
-        self.env_source = self._source_of(env, self.options.env_kwargs)
-        self.eval_source = self.env_source
-        if self.options.eval_env is not None:
-            self.eval_source = self._source_of(self.options.eval_env, {})
-            self.eval_source.require_like(self.env_source, "eval_env")
-        large_images = has_only_large_images(self.env_source.layout)
-        if suited := self.options.suited_defaults(large_images=large_images):
-            self.options = self.options_class.parse({"env": env, **options}, **suited)
+        self.options = self.options_class.parse(given := {"env": env, **options})
+        require_nothing_withheld(dict(self.options), "model")
+        self.identity = user_code.identify(dict(self.options)) | self.identity
+        settings = {"seed_everything": seeding.settle_seed()}
+        self.run_state = RunState(seeding.draw_seed(), settings)
+        with seeding.globals_restored():
+            self.env_source, self.eval_source = self._sources()
+            self._suit_options_to_task(given)
         spec = PolicySpec(
             observation_space=self.env_source.observation_space,
             action_space=self.env_source.action_space,
-            masked=bool(self.env_source.layout.mask_groups),
+            masked=self.env_source.layout.masked,
             **{name: getattr(self.options, name) for name in NETWORK_OPTIONS},
         )
         with host.threads(1):  # Orthogonal weights round differently on each number of threads.
             self.policy = self.build_policy(spec).eval()
+        if self.options.normalize_observations:
+            self.policy.layout.origins = self.env_source.layout.origins
         self.hparams.update(self.plain_options)
         self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
 
@@ -129,10 +141,15 @@ class RLModule(LightningModule, ABC):
         return self._rate_at(self.num_timesteps / self.options.total_timesteps)
 
     def advance_schedules(self) -> dict[str, float]:
-        """Brings `coefficients` up to the present step. Returns the scheduled options' values."""
-        values = self.coefficients.advance(self.num_timesteps / self.options.total_timesteps)
+        """Sets `coefficients`, and returns the scheduled options' values.
+
+        Experience is learned from as of the step at which it began, or the last would meet a rate
+        of 0.
+        """
+        done = self.stream.began_at / self.options.total_timesteps
+        values = self.coefficients.advance(done)
         if not isinstance(self.options.learning_rate, float):
-            values["learning_rate"] = self.current_learning_rate()
+            values["learning_rate"] = self._rate_at(done)
         return values
 
     @property
@@ -151,6 +168,15 @@ class RLModule(LightningModule, ABC):
     @property
     def n_envs(self) -> int:
         return self.env_source.vector_size or self.options.n_envs
+
+    @property
+    def envs(self) -> LiveEnvs:
+        """This rank's training environments, for a callback to reach into."""
+        return LiveEnvs(lambda *call: self._running_session("envs").call_training_envs(*call))
+
+    @property
+    def eval_envs(self) -> LiveEnvs:
+        return LiveEnvs(lambda *call: self._running_session("eval_envs").evaluation.call(*call))
 
     @property
     def run_folder(self) -> Path | None:
@@ -181,10 +207,14 @@ class RLModule(LightningModule, ABC):
 
         It builds an environment, so the user's own `module:Id` needs `trust=True`.
         """
-        checkpoint = read_checkpoint(checkpoint_path)
+        checkpoint = read_with_paths(checkpoint_path)
         saved = resume.arguments_not_given(checkpoint, options, checkpoint_path)
         if not trust:
             refuse_untrusted(code_in_options(saved), checkpoint_path)
+        for name in options.keys() & {"env_kwargs", "eval_env_kwargs"}:
+            if any(withheld(earlier := checkpoint["hyper_parameters"][name])):
+                rest = {key: item for key, item in earlier.items() if not any(withheld(item))}
+                options[name] = rest | options[name]  # Giving a secret again drops nothing else.
         module = cls(**saved, **options)
         resume.load_weights_and_counters(module, checkpoint, checkpoint_path)
         return module.to(map_location)
@@ -200,7 +230,7 @@ class RLModule(LightningModule, ABC):
         """A copy made during a run, as weight averaging makes one, leaves the run behind."""
         state = super().__getstate__()
         if self.session is not None:
-            state.update(session=None, run_state=RunState(self.run_state.seed))
+            state.update(session=None, run_state=RunState(self.run_state.seed, {}))
         return state
 
     def configure_callbacks(self) -> list[Callback]:
@@ -249,5 +279,29 @@ class RLModule(LightningModule, ABC):
         user_code.check_call(factory, "The init_args", "weights", lr=0)
         return factory
 
-    def _source_of(self, env: Any, kwargs: dict[str, Any]) -> EnvSource:
-        return EnvSource(env, kwargs, self.options.wrappers, self.options.info_keys)
+    def _sources(self) -> tuple[EnvSource, EnvSource]:
+        """For training, and for evaluation."""
+        options = self.options
+        shared = options.wrappers, options.info_gatherings, options.n_workers
+        source = EnvSource(options.env, options.env_kwargs, *shared)
+        if options.eval_env in (None, options.env) and not options.eval_env_kwargs:
+            return source, source
+        env, kwargs = evaluated_on(dict(options))
+        other = EnvSource(env, kwargs, *shared, "eval_env_kwargs")
+        other.require_like(source, "eval_env")
+        return source, other
+
+    def _suit_options_to_task(self, given: dict[str, Any]) -> None:
+        source = self.env_source
+        given |= dict.fromkeys(source.normalizations, True)
+        defaults = self.options.suited_defaults(large_images=has_only_large_images(source.layout))
+        self.options = self.options_class.parse(given, **defaults)
+        if "n_envs" not in given and (most := source.most_instances(self.n_envs)) < self.n_envs:
+            self.options = self.options_class.parse(
+                given, **defaults | self.options.defaults_with(most)
+            )
+
+    def _running_session(self, name: str) -> Session:
+        if self.session is None:
+            raise OptionError(f"{name} exist only while a Trainer runs. Use them from a callback.")
+        return self.session

@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with improvements as switches that combine."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
@@ -22,7 +23,6 @@ from rl_lightning.algorithms.options import (
     Whole,
 )
 from rl_lightning.console import say
-from rl_lightning.envs.layout import MASK
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.datasets import ReplayDataset, Round
@@ -34,6 +34,8 @@ from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_action
 from rl_lightning.training.acceleration import Workload
 from rl_lightning.training.schedules import Schedule
 from rl_lightning.training.target_sync import TargetNetworkSync
+
+_SWITCH = pydantic.TypeAdapter(bool)
 
 
 class DQNOptions(Options):
@@ -66,7 +68,7 @@ class DQNOptions(Options):
     exploration_fraction: Share = 0.2
     """The share of the run over which the one falls to the other."""
     loss: Literal["huber", "mse"] = "mse"
-    """The loss on TD errors: huber or mse. Quantiles always use the quantile Huber loss."""
+    """The loss on TD errors: huber or mse. Quantiles always use the quantile loss."""
 
     double: bool = True
     """The learning network picks the next action, and the target network values it."""
@@ -94,9 +96,10 @@ class DQNOptions(Options):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _noise_replaces_epsilon(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("noisy") is not True:
-            return values
-        return {"exploration_initial_eps": 0, "exploration_final_eps": 0, **values}
+        with contextlib.suppress(pydantic.ValidationError):  # The field itself reports that.
+            if _SWITCH.validate_python(values.get("noisy", False)):
+                return {"exploration_initial_eps": 0, "exploration_final_eps": 0, **values}
+        return values
 
     @pydantic.model_validator(mode="after")
     def _check_batch(self) -> Self:
@@ -203,7 +206,8 @@ class DQNModule(RLModule):
             judged = following
             if self.options.double:
                 judged = self.policy.quantiles(batch.next_observations, choice_noise)
-            best = forbid(mean_of_quantiles(judged), batch.next_observations.get(MASK)).argmax(1)
+            allowed = self.policy.mask_in(batch.next_observations)
+            best = forbid(mean_of_quantiles(judged), allowed).argmax(1)
             rewards = self.policy.reward_scale(batch.rewards)
             targets = rewards[:, None] + batch.discounts[:, None] * of_actions(following, best)
         quantiles = of_actions(self.policy.quantiles(batch.observations, noise), batch.actions)
@@ -267,7 +271,8 @@ class DQNModule(RLModule):
         batch = DQNBatch(*sample, extras)
         if self.device.type == "cpu":
             return batch
-        return map_columns(lambda column: column.to(self.device, non_blocking=True), batch)
+        on_cuda = self.device.type == "cuda"  # Elsewhere, the next sample could overtake the copy.
+        return map_columns(lambda column: column.to(self.device, non_blocking=on_cuda), batch)
 
     def _is_warm(self) -> bool:
         if self.num_timesteps <= self.options.learning_starts:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -15,6 +14,7 @@ from pydantic import (
 
 from rl_lightning import user_code
 from rl_lightning.envs import atari
+from rl_lightning.envs.info import InfoKeys
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.policy import NETWORK_OPTIONS
@@ -22,6 +22,8 @@ from rl_lightning.training.curves import OWN_CURVES
 from rl_lightning.training.schedules import Schedule, Scheduled
 
 MAX_ENVS = 65_536
+_GATHERINGS = ("last", "sum", "mean", "max")
+_MOST_PROBLEMS = 10
 _NUMBER = pydantic.TypeAdapter(NonNegativeFloat, config={"allow_inf_nan": False})
 
 
@@ -63,10 +65,14 @@ def _as_optimizer(value: Any) -> Any:
     return f"torch.optim.{value}" if isinstance(value, str) and value.isidentifier() else value
 
 
-def _not_a_curve_of_ours(key: str) -> str:
-    if key in OWN_CURVES:
-        raise ValueError(f"'{key}' is the name of one of our curves. Rename it in info")
-    return key
+def _as_info_keys(value: Any) -> list[str] | dict[str, str]:
+    keys = dict(value) if isinstance(value, Mapping) else list(_as_list(value))
+    for key in keys:
+        if not isinstance(key, str) or (isinstance(keys, dict) and keys[key] not in _GATHERINGS):
+            raise ValueError(f"it must list keys, or map each to one of {', '.join(_GATHERINGS)}")
+        if key in OWN_CURVES:
+            raise ValueError(f"'{key}' is the name of one of our curves. Rename it in info")
+    return keys
 
 
 def _as_list(value: Any) -> Any:
@@ -83,6 +89,7 @@ ActivationName = Annotated[Activation, BeforeValidator(lambda name: str(name).lo
 Sizes = Annotated[list[Count], BeforeValidator(_as_list), Field(max_length=1000)]
 Convolution = Annotated[list[Count], Field(min_length=3, max_length=3)]
 LogStd = Annotated[float, Field(ge=-20, le=20)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 EnvCount = Annotated[Count, Field(le=MAX_ENVS)]
 
 
@@ -103,14 +110,13 @@ class Options(pydantic.BaseModel):
     env: Any = "CartPole-v1"
     """A Gymnasium id, `module:Id` or `module:function`. In Python, also a function, an environment
     or a vector environment."""
-    env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = {}
+    env_kwargs: Arguments = {}
     """Arguments for the environment."""
     wrappers: Annotated[list[Part], BeforeValidator(_as_list)] = []
     """Gymnasium wrappers, innermost first."""
-    info_keys: Annotated[
-        list[Annotated[str, AfterValidator(_not_a_curve_of_ours)]], BeforeValidator(_as_list)
-    ] = []
-    """Keys of `info` whose value at each episode's end becomes a curve."""
+    info_keys: Annotated[list[str] | dict[str, str], PlainValidator(_as_info_keys)] = []
+    """Keys of `info` that become curves: a list, for their values at each episode's end, or a
+    mapping from each to last, sum, mean or max over the episode."""
     n_envs: EnvCount = 1
     """Environments on each rank."""
     n_workers: Annotated[Steps, Field(le=1024)] = 0
@@ -166,7 +172,10 @@ class Options(pydantic.BaseModel):
     n_eval_envs: EnvCount = 20
     """At most this many environments play those episodes side by side."""
     eval_env: Any = None
-    """An environment to evaluate on, in place of `env`. It gets the same wrappers."""
+    """An environment to evaluate on, in place of `env`. It gets the same wrappers, and those of
+    `env_kwargs` that it takes."""
+    eval_env_kwargs: Arguments = {}
+    """Arguments that are laid over `env_kwargs` for evaluation, as for a held-out split."""
     eval_deterministic: bool = True
     """Evaluate the greedy policy, instead of sampling from it."""
     max_eval_episode_steps: Count | None = None
@@ -197,6 +206,15 @@ class Options(pydantic.BaseModel):
         """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
         return {}
 
+    def defaults_with(self, n_envs: int) -> dict[str, Any]:
+        """For a task that allows fewer environments: as much experience in each update."""
+        return {"n_envs": n_envs}
+
+    @property
+    def info_gatherings(self) -> InfoKeys:
+        keys: Any = self.info_keys
+        return keys if isinstance(keys, dict) else dict.fromkeys(keys, "last")
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], **defaults: Any) -> Self:
         rate = values.get("learning_rate")
@@ -208,7 +226,9 @@ class Options(pydantic.BaseModel):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             problems = {problem["loc"][:1]: problem for problem in error.errors()}
-            lines = [cls._explain(problem, values) for problem in problems.values()]
+            lines = [
+                cls._explain(problem, values) for problem in [*problems.values()][:_MOST_PROBLEMS]
+            ]
             raise OptionError("\n".join(lines)) from None
 
     def to_data(self) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate, Share
-from rl_lightning.errors import require_memory
 from rl_lightning.experience.batches import split_rows, take_rows
 from rl_lightning.experience.datasets import RolloutDataset
 from rl_lightning.experience.transitions import Transitions, blank_transitions
+from rl_lightning.memory import require_memory
 from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
 from rl_lightning.objectives.returns import (
     explained_variance,
@@ -78,6 +78,9 @@ class PPOOptions(Options):
         if self.total_timesteps > 100_000:
             return dict(patient, learning_rate=Schedule(8e-4))
         return {}
+
+    def defaults_with(self, n_envs: int) -> dict[str, Any]:
+        return {"n_envs": n_envs, "n_steps": self.n_steps * self.n_envs // n_envs}
 
 
 class PPOBatch(NamedTuple):
@@ -210,12 +213,13 @@ class PPOModule(RLModule):
         starts = np.minimum(np.arange(0, count, length), count - length)
         sequences = starts[:, None] + np.arange(length)
         is_one_batch = sequences.size == len(rows.actions) == self._batch_rows()
+        on_cuda = self.device.type == "cuda"  # Elsewhere, a copy that does not wait is unsafe.
         for _ in range(self.options.n_epochs):
             if is_one_batch:
                 yield rows
                 continue
             shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
-            order = torch.from_numpy(shuffled.ravel()).to(self.device, non_blocking=True)
+            order = torch.from_numpy(shuffled.ravel()).to(self.device, non_blocking=on_cuda)
             yield from split_rows(take_rows(rows, order), self._batch_rows())
 
     def _rows_wanted(self) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat
@@ -51,6 +51,9 @@ class REINFORCEOptions(Options):
     """The weight of the baseline's loss."""
     log_std_init: LogStd = 0.0
     """The first log-deviation of continuous actions, in half-widths of their box."""
+
+    def defaults_with(self, n_envs: int) -> dict[str, Any]:
+        return {"n_envs": n_envs, "episodes_per_update": self.n_envs}
 
 
 class EpisodeBatch(NamedTuple):

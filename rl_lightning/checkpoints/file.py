@@ -16,11 +16,13 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from rl_lightning.checkpoints import migration
 from rl_lightning.errors import CheckpointError
+from rl_lightning.redaction import LOCAL_PATH, filled_in
 
 SECTION = "rl_lightning"
 """The key of all that we add to Lightning's checkpoint."""
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 Attachments = Iterable[tuple[str, Iterable[np.ndarray]]]
@@ -99,6 +101,23 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
             f"{path} has format version {section['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. A newer release wrote it: upgrade rl-lightning."
         )
+    if section["format_version"] == 1:
+        migration.from_format_1(checkpoint, section)
+    return checkpoint
+
+
+def read_with_paths(path: PathLike) -> dict[str, Any]:
+    """`best.ckpt` leaves local paths out. While it is in its run, `last.ckpt` has them."""
+    checkpoint = read_checkpoint(path)
+    section, beside = checkpoint[SECTION], Path(path).with_name("last.ckpt")
+    if LOCAL_PATH in repr(checkpoint["hyper_parameters"]) and beside.is_file():
+        last = read_checkpoint(beside)
+        if last[SECTION]["run_id"] == section["run_id"]:
+            checkpoint["hyper_parameters"] = filled_in(
+                checkpoint["hyper_parameters"], last["hyper_parameters"]
+            )
+            for key in ("own_arguments", "policy"):
+                section[key] = filled_in(section[key], last[SECTION][key])
     return checkpoint
 
 

@@ -4,41 +4,57 @@ from typing import Any
 
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust as trust_rules
-from rl_lightning.checkpoints.file import SECTION, PathLike, read_checkpoint
+from rl_lightning.checkpoints.file import SECTION, PathLike, read_with_paths
 from rl_lightning.errors import CheckpointError
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import Policy, PolicySpec
 from rl_lightning.policies.q_policy import QPolicy
+from rl_lightning.redaction import withheld
 
 _KINDS: dict[str, type[Policy]] = {"q": QPolicy, "actor_critic": ActorCritic}
 
 
 def load_policy(
-    path: PathLike, trust: bool = False, *, encoder: user_code.Part | None = None
+    path: PathLike,
+    trust: bool = False,
+    *,
+    encoder: user_code.Part | None = None,
+    policy_class: user_code.Part | None = None,
 ) -> Policy:
     """The policy in any checkpoint of a run, on the CPU and ready to act.
 
     Args:
         path: The checkpoint.
-        trust: Allows importing the user's own encoder class, if the checkpoint names one.
-        encoder: That class itself, in place of importing it by its saved name.
+        trust: Allows importing the user's own encoder or policy class, if the checkpoint names one.
+        encoder: That encoder class itself, in place of importing it by its saved name.
+        policy_class: Likewise, that subclass of a policy.
     """
-    return policy_in(read_checkpoint(path), path, trust, encoder)
+    return policy_in(read_with_paths(path), path, trust, encoder, policy_class)
 
 
 def policy_in(
-    checkpoint: dict[str, Any], path: PathLike, trust: bool, encoder: user_code.Part | None = None
+    checkpoint: dict[str, Any],
+    path: PathLike,
+    trust: bool,
+    encoder: user_code.Part | None = None,
+    policy_class: user_code.Part | None = None,
 ) -> Policy:
     saved = checkpoint[SECTION]["policy"]
-    spec = dict(saved["spec"])
-    if encoder is not None:
-        spec["encoder"] = encoder
-    elif user_code.UNSAVED in repr(spec["encoder"]):
-        raise CheckpointError(f"The encoder of {path} has no name to import. Pass it as encoder=.")
-    elif not trust:
-        names = trust_rules.code_in_options({"encoder": spec["encoder"]})
-        trust_rules.refuse_untrusted(names, path)
-    policy = _KINDS[saved["kind"]](PolicySpec.from_data(spec))
+    given = {"encoder": encoder, "policy_class": policy_class}
+    named = {"encoder": saved["spec"]["encoder"], "policy_class": saved["class_path"]}
+    named = {name: part for name, part in named.items() if given[name] is None}
+    for name, part in named.items():
+        if user_code.UNSAVED in repr(part) or any(withheld(part)):
+            raise CheckpointError(f"{path} does not hold all of its {name}. Pass it as {name}=.")
+    if not trust:
+        trust_rules.refuse_untrusted(
+            trust_rules.unsafe_parts([*filter(None, named.values())]), path
+        )
+    parts = given | named
+    build = user_code.resolve(parts["policy_class"] or _KINDS[saved["kind"]])
+    spec = PolicySpec.from_data({**saved["spec"], "encoder": parts["encoder"]})
+    user_code.check_call(build, "The spec and the init_args of policy_class", spec)
+    policy = build(spec)
     policy.load_state_dict(policy_weights(checkpoint))
     return policy.eval()
 
@@ -46,7 +62,8 @@ def policy_in(
 def describe_policy(policy: Policy) -> dict[str, Any]:
     """What `load_policy` needs beside the weights."""
     kind = next(name for name, base in _KINDS.items() if isinstance(policy, base))
-    return {"kind": kind, "spec": policy.spec.to_data()}
+    class_path = None if type(policy) is _KINDS[kind] else user_code.describe(type(policy))
+    return {"kind": kind, "class_path": class_path, "spec": policy.spec.to_data()}
 
 
 def policy_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -18,9 +18,10 @@ _SAFE = {
     r"torch\.optim(\.(adam|adamw|rmsprop|sgd))?": ("Adam", "AdamW", "RMSprop", "SGD"),
     r"gymnasium\.wrappers(\.(common|(stateful|transform)_(action|observation|reward)))?": (
         "ClipAction", "ClipReward", "FilterObservation", "FlattenObservation",
-        "FrameStackObservation", "GrayscaleObservation", "MaxAndSkipObservation", "RescaleAction",
-        "RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction",
-        "TimeAwareObservation", "TimeLimit",
+        "FrameStackObservation", "GrayscaleObservation", "MaxAndSkipObservation",
+        "NormalizeObservation", "NormalizeReward", "RescaleAction", "RescaleObservation",
+        "ReshapeObservation", "ResizeObservation", "StickyAction", "TimeAwareObservation",
+        "TimeLimit",
     ),
     r"minigrid\.wrappers": ("FullyObsWrapper", "ImgObsWrapper"),
     r"lightning\.pytorch\.callbacks": ("EarlyStopping", "LearningRateMonitor", "ModelCheckpoint"),
@@ -32,7 +33,7 @@ _TRAINER_TEXT_SETTINGS = ("default_root_dir", "max_time")
 
 def code_in_options(options: Mapping[str, Any]) -> list[str]:
     """The user's code that a module's options name."""
-    names = [name for key in PART_OPTIONS for name in _unsafe_parts(options.get(key))]
+    names = [name for key in PART_OPTIONS for name in unsafe_parts(options.get(key))]
     for key in (*ENV_OPTIONS, *SCHEDULE_OPTIONS):
         value = options.get(key)
         if isinstance(value, str) and ":" in value:
@@ -46,7 +47,7 @@ def code_in_config(config: Mapping[str, Any]) -> list[str]:
     """The user's code that any part of a config names."""
     model = config.get("model", {})
     return [
-        *_unsafe_parts(model.get("class_path")),
+        *unsafe_parts(model.get("class_path")),
         *code_in_options(model.get("init_args", {})),
         *code_in_trainer(config.get("trainer", {})),
     ]
@@ -61,7 +62,7 @@ def code_in_trainer(settings: Mapping[str, Any]) -> list[str]:
         elif not (key in _TRAINER_TEXT_SETTINGS and isinstance(value, str)):
             for item in value if isinstance(value, list) else [value]:
                 if not _is_plain(item):
-                    names += _unsafe_parts([item]) or _nested_code(item)
+                    names += unsafe_parts([item]) or _nested_code(item)
     return names
 
 
@@ -70,7 +71,7 @@ def refuse_untrusted(names: list[str], path: object) -> None:
         raise UntrustedError(path, list(dict.fromkeys(names)))
 
 
-def _unsafe_parts(value: Any) -> list[str]:
+def unsafe_parts(value: Any) -> list[str]:
     parts = [] if value is None else value if isinstance(value, list | tuple) else [value]
     names = [
         str(part.get("class_path", part) if isinstance(part, dict) else part) for part in parts

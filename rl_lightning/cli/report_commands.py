@@ -106,7 +106,7 @@ def export(arguments: Sequence[str]) -> None:
     add("--ckpt_path", required=True, metavar="CKPT", help="any checkpoint of a run")
     add("-o", "--output", default="policy.onnx", metavar="FILE",
         help=".onnx or .pt2 (default: policy.onnx)")  # fmt: skip
-    add("--trust", action="store_true", help="let the checkpoint import the encoder that it names")
+    add("--trust", action="store_true", help="let the checkpoint import the code that it names")
 
     flags = vars(parser.parse_args(arguments))
     signature = rl_lightning.export(**flags)

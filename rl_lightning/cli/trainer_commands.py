@@ -39,7 +39,9 @@ def run(command: str, arguments: Sequence[str]) -> None:
     with quiet_lightning():
         cli = RLCLI(settings)
         if any(flag.startswith("--print_config") for flag in settings.other_flags):
-            print(yaml.safe_dump(run_config(cli.model), sort_keys=False), end="")
+            print(
+                yaml.safe_dump(run_config(cli.model), sort_keys=False, allow_unicode=True), end=""
+            )
         elif command == "fit":
             cli.build_trainer().fit(cli.model, ckpt_path=settings.ckpt_path)
         else:

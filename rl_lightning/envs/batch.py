@@ -1,29 +1,31 @@
 """Several environments stepped as one. Resetting is left to the collector."""
 
-import inspect
+import contextlib
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium import Space, spaces
 
-from rl_lightning.envs.layout import MASK, Arrays, BadOutput, Layout
-from rl_lightning.errors import EnvError
+from rl_lightning.envs import contract
+from rl_lightning.envs.actions import split_actions
+from rl_lightning.envs.contract import BadOutput
+from rl_lightning.envs.info import InfoKeys, InfoTally, Report
+from rl_lightning.envs.layers import Call, Lasting, layers_of
+from rl_lightning.envs.layout import Arrays, Layout
+from rl_lightning.envs.masks import MASK, read_mask, refuse_late_mask
 
-OLD_API = (
-    "That is the old Gym API. In Gymnasium, reset(seed=None, options=None) returns (observation, "
-    "info), and step(action) returns (observation, reward, terminated, truncated, info)."
-)
+Snapshot = dict[str, Any]
+"""Of one environment, as plain data: its state `now` and `at_reset`, and its `attributes`."""
 
 
 class Ending(NamedTuple):
     terminated: bool
     """Otherwise it was only truncated."""
-    report: dict[str, float]
-    """The chosen keys of the last `info`."""
+    report: Report
+    """The chosen keys of `info`."""
 
 
 class Outcome(NamedTuple):
@@ -48,6 +50,9 @@ class EnvBatch(ABC):
     """Otherwise environments that are not active step on unseen, until they are reset."""
     steps_per_seed = 0
     """Where seeding is slow, an episode gets a new seed only this many steps after the last one."""
+    is_new = True
+    """Otherwise they have trained before, and still have the changes that were made to them."""
+    _tally: InfoTally
 
     @abstractmethod
     def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
@@ -58,31 +63,66 @@ class EnvBatch(ABC):
         """Steps the `active` environments. `actions` has a row for every one."""
 
     @abstractmethod
+    def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
+        """The answer of each of these environments."""
+
+    @abstractmethod
     def close(self) -> None: ...
+
+    def reports(self) -> list[Report]:
+        """Of the episodes in progress."""
+        return self._tally.reports_so_far()
+
+    def snapshots(self, with_attributes: bool = True) -> list[Snapshot]:
+        return [{} for _ in range(self.size)]
+
+    def restore(self, snapshots: Sequence[Snapshot], moment: str) -> None:  # noqa: B027
+        """`moment` is `now` or `at_reset`."""
+
+
+class Turns(NamedTuple):
+    """Environments that all run through one series of episodes share it out, by skipping."""
+
+    place: int = 0
+    """Of a batch's first environment, among all of the run."""
+    players: int = 1
 
 
 class LocalEnvs(EnvBatch):
     """Environments in this process, at a fraction of the overhead of `SyncVectorEnv`."""
 
     def __init__(
-        self, envs: Sequence[gymnasium.Env[Any, Any]], layout: Layout, info_keys: Sequence[str]
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        layout: Layout,
+        info_keys: InfoKeys,
+        turns: Turns | None = None,
     ) -> None:
         self.size = len(envs)
         self._envs = envs
         self._layout = layout
-        self._info_keys = info_keys
+        self._tally = InfoTally(info_keys, self.size)
         self._action_space = envs[0].action_space
         self._observations: list[Any] = [None] * self.size
         self._masks: list[Any] = [None] * self.size
         self._lives: dict[int, Any] = {}
+        self._lasting = [Lasting(list(layers_of(env))) for env in envs]
+        self._at_reset: list[Any] = [None] * self.size
+        self._turns = turns
+        self._skips = [turns.place + index if turns else 0 for index in range(self.size)]
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
             env = self._envs[index]
-            self._observations[index], info = reset_env(env, seed)
-            if isinstance(info.get("lives"), numbers.Real):
-                self._lives[index] = info["lives"]
-            if self._layout.mask_groups:
+            self._at_reset[index] = self._state(index)
+            if self._turns:
+                for _ in range(self._skips[index]):
+                    env.reset(seed=seed)
+                self._skips[index] = self._turns.players - 1
+            self._observations[index], info = contract.read_reset(env.reset(seed=seed))
+            self._tally.restart(index)
+            self._lives[index] = info.get("lives")
+            if self._layout.masked:
                 self._masks[index] = read_mask(env, info)
         try:
             observations = [self._observations[index] for index in indices]
@@ -91,80 +131,73 @@ class LocalEnvs(EnvBatch):
             raise BadOutput(indices[fault.index], fault.problem) from None
 
     def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
-        envs, observations, masked = self._envs, self._observations, bool(self._layout.mask_groups)
+        envs, observations, masked = self._envs, self._observations, self._layout.masked
         own_actions = split_actions(actions, self._action_space)
         rewards = [0.0] * self.size
-        endings, lives, lives_lost = {}, self._lives, []
+        endings, lives_lost = {}, []
         for index in active:
-            result = envs[index].step(own_actions[index])
-            if len(result) != 5:
-                raise BadOutput(index, f"{len(result)} values from step(), not 5. {OLD_API}")
-            observations[index], reward, terminated, truncated, info = result
-            rewards[index] = reward if type(reward) is float else _as_number(index, reward)
+            result: Any = envs[index].step(own_actions[index])
+            try:
+                observations[index], reward, terminated, truncated, info = result
+            except (TypeError, ValueError):
+                raise contract.not_five_values(index, result) from None
+            is_float = isinstance(reward, float)
+            rewards[index] = float(reward) if is_float else contract.as_reward(index, reward)
+            if type(info) is not dict:
+                info = contract.as_info(index, info)
             if masked:
                 self._masks[index] = read_mask(envs[index], info)
-            elif info and MASK in info:
-                refuse_late_mask(index, self._action_space)
-            if lives and "lives" in info:
-                if info["lives"] < lives.get(index, 0):
-                    lives_lost.append(index)
-                lives[index] = info["lives"]
+            if info:
+                if not masked and MASK in info:
+                    refuse_late_mask(index, self._action_space)
+                if "lives" in info:
+                    if has_fallen(self._lives[index], info["lives"]):
+                        lives_lost.append(index)
+                    self._lives[index] = info["lives"]
+                if self._tally.gathered:
+                    self._tally.add(index, info)
+            if terminated is not False and terminated is not np.False_:
+                terminated = contract.as_flag(index, "terminated", terminated)
+            if truncated is not False and truncated is not np.False_:
+                truncated = contract.as_flag(index, "truncated", truncated)
             if terminated or truncated:
-                endings[index] = Ending(bool(terminated), read_report(index, info, self._info_keys))
+                endings[index] = Ending(bool(terminated), self._tally.report(index, info))
         stacked = self._layout.stack(observations, self._masks)
         return Outcome(stacked, rewards, endings, active, lives_lost)
 
+    def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
+        return [call.on(self._envs[index], index) for index in indices]
+
+    def snapshots(self, with_attributes: bool = True) -> list[Snapshot]:
+        return [
+            {
+                "now": self._state(index),
+                "at_reset": self._at_reset[index],
+                "attributes": lasting.attributes() if with_attributes else {},
+            }
+            for index, lasting in enumerate(self._lasting)
+        ]
+
+    def restore(self, snapshots: Sequence[Snapshot], moment: str) -> None:
+        for index, snapshot in enumerate(snapshots):
+            if state := snapshot.get(moment):
+                self._lasting[index].restore(state["layers"])
+                self._skips[index] = state["skips"]
+
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        close_all(self._envs)
+
+    def _state(self, index: int) -> dict[str, Any] | None:
+        lasting = self._lasting[index]
+        return {"layers": lasting.state(), "skips": self._skips[index]} if lasting.keepers else None
 
 
-def reset_env(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, dict[str, Any]]:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise EnvError(f"The environment's reset() did not return (observation, info). {OLD_API}")
-    return result
+def has_fallen(before: Any, now: Any) -> bool:
+    return isinstance(before, numbers.Real) and isinstance(now, numbers.Real) and now < before
 
 
-def check_reset_signature(env: gymnasium.Env[Any, Any]) -> None:
-    try:
-        inspect.signature(env.unwrapped.reset).bind(seed=0)
-    except TypeError:
-        raise EnvError(f"The environment's reset() takes no seed. {OLD_API}") from None
-
-
-def read_mask(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Any:
-    """The actions that the environment allows now, or `None` if it does not say."""
-    if MASK in info:
-        return info[MASK]
-    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
-
-
-def refuse_late_mask(index: int, action_space: Space[Any]) -> None:
-    if not isinstance(action_space, spaces.Box):
-        raise BadOutput(index, f"an {MASK} in info, but reset() gave none. Give it there too.")
-
-
-def read_report(index: int, info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    try:
-        return {key: float(info[key]) for key in keys if key in info}
-    except (TypeError, ValueError):
-        found = {key: info.get(key) for key in keys}
-        raise BadOutput(
-            index, f"{found!r:.200} in info, but info_keys must name numbers."
-        ) from None
-
-
-def split_actions(actions: np.ndarray, space: Space[Any]) -> list[Any]:
-    """One action for each row, in the space's own type, sharing no memory with `actions`."""
-    if isinstance(space, spaces.Discrete):
-        return actions.tolist()
-    copies = actions.astype(space.dtype)
-    return [copies[index, ...] for index in range(len(copies))]
-
-
-def _as_number(index: int, reward: Any) -> float:
-    try:  # Arithmetic on a one-element action often leaves the reward in an array.
-        return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError):
-        raise BadOutput(index, f"a reward that is not one number: {reward!r:.80}.") from None
+def close_all(envs: Sequence[Any]) -> None:
+    """Even if one of them raises."""
+    with contextlib.ExitStack() as closing:
+        for env in envs:
+            closing.callback(env.close)

@@ -1,6 +1,5 @@
 """From what the user calls an environment to a function that builds one."""
 
-import copy
 import functools
 import importlib
 import inspect
@@ -10,11 +9,12 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from rl_lightning import user_code
 from rl_lightning.envs import atari
-from rl_lightning.envs.batch import OLD_API, check_reset_signature
+from rl_lightning.envs.contract import check_class, check_reset_signature
+from rl_lightning.envs.normalizing import without_normalizers
 from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra, require_extra
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
@@ -23,35 +23,74 @@ _REGISTRARS = {"MiniGrid-": "minigrid"}
 """For ids that begin so, the package that registers them, which is also the name of our extra."""
 
 
-def env_factory(
-    env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[user_code.Part]
-) -> Callable[[], Any]:
-    """A function that returns a new, wrapped environment, and can be sent to a worker."""
+def is_built(env: Any) -> bool:
+    return not (isinstance(env, str | Mapping | EnvSpec) or inspect.isclass(env)) and (
+        hasattr(env, "step") or not callable(env)
+    )
+
+
+def env_creator(env: Any, kwargs: Mapping[str, Any], what: str = "env_kwargs") -> Callable[[], Any]:
+    """A function that returns the environment without our `wrappers`, and can go to a worker."""
+    if is_built(env):
+        if kwargs:
+            raise OptionError(f"{what} cannot apply to an environment that is already built.")
+        return functools.partial(kept_open, env)
     if spec := atari.find_spec(env):
         settings = {key: value for key, value in kwargs.items() if key != "render_mode"}
-        env = functools.partial(atari.AtariGame, atari.game_settings(spec, settings))
-        kwargs = {"render_mode": kwargs.get("render_mode")}
-    elif isinstance(env, str):
-        env = _look_up(env)
-    elif isinstance(env, Mapping):  # How a checkpoint keeps a `functools.partial`.
-        env = user_code.resolve(dict(env))
-    if isinstance(env, EnvSpec):
-        kwargs = user_code.fit_arguments(_creator(env), kwargs)
-        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
-        user_code.check_call(_creator(env), "env_kwargs", **{**env.kwargs, **own})
-        # Our own checks cover what the checker does, and name the step at fault.
-        create = functools.partial(gymnasium.make, env, disable_env_checker=True, **kwargs)
-    elif callable(env):
-        user_code.check_call(env, "env_kwargs", **kwargs)
-        create = functools.partial(env, **user_code.fit_arguments(env, kwargs))
-    elif kwargs:
-        raise OptionError("env_kwargs cannot apply to an environment that is already built.")
+        game = atari.game_settings(spec, settings)
+        return functools.partial(atari.AtariGame, game, kwargs.get("render_mode"))
+    env = _resolve(env)
+    if not isinstance(env, EnvSpec):
+        user_code.check_call(env, what, **kwargs)
+        return functools.partial(env, **user_code.fit_arguments(env, kwargs))
+    kwargs = user_code.fit_arguments(_creator(env), kwargs)
+    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+    user_code.check_call(_creator(env), what, **{**env.kwargs, **own})
+    # Our own checks cover what the checker does, and name the step at fault.
+    return functools.partial(gymnasium.make, env, disable_env_checker=True, **kwargs)
+
+
+def evaluated_on(options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The environment that a module's options evaluate on, and its arguments.
+
+    An `eval_env` gets those of `env_kwargs` that it takes, or it would be another task unseen.
+    """
+    env, kwargs = options["eval_env"], options["env_kwargs"]
+    if env is None:
+        env = options["env"]
     else:
-        create = functools.partial(_copy, env)
-    wrap = [user_code.resolve(part) for part in wrappers]
-    for wrapper in wrap:
+        kwargs = {key: value for key, value in kwargs.items() if _takes(env, key, value)}
+    return env, {**kwargs, **options["eval_env_kwargs"]}
+
+
+def resolve_wrappers(parts: Sequence[user_code.Part]) -> list[Callable[..., Any]]:
+    wrappers = [user_code.resolve(part) for part in parts]
+    for wrapper in wrappers:
         user_code.check_call(wrapper, "The init_args", "env")
-    return functools.partial(_build, create, wrap)
+    return wrappers
+
+
+def kept_open(env: Any) -> Any:
+    """For an instance that is the user's to close."""
+    check_class(type(env), type(env).__name__)
+    return _VectorKeptOpen(env) if isinstance(env, VectorEnv) else _KeptOpen(env)
+
+
+def wrapped(
+    env: Any, wrappers: Sequence[Callable[..., Any]], *, close_on_failure: bool = True
+) -> tuple[Any, set[str]]:
+    """The environment as a run steps it, and the options that stand in for its normalisers."""
+    check_class(type(env), type(env).__name__)
+    try:
+        if isinstance(env, gymnasium.Env):
+            check_reset_signature(env)
+        for wrapper in wrappers:
+            env = wrapper(env)
+        return without_normalizers(env)
+    except BaseException:
+        if close_on_failure:
+            env.close()
+        raise
 
 
 def native_vector_factory(env: Any, kwargs: Mapping[str, Any]) -> Callable[[int], Any] | None:
@@ -62,25 +101,40 @@ def native_vector_factory(env: Any, kwargs: Mapping[str, Any]) -> Callable[[int]
     return functools.partial(gymnasium.make_vec, env, vectorization_mode="vector_entry_point")
 
 
-def _copy(env: Any) -> Any:
+class _KeptOpen(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        pass
+
+
+class _VectorKeptOpen(VectorWrapper):
+    def close(self, **_: Any) -> None:
+        pass
+
+    __del__ = close
+
+
+def _takes(env: Any, name: str, value: Any) -> bool:
+    if is_built(env):
+        return False
+    if atari.find_spec(env):
+        return True
+    if isinstance(function := _resolve(env), EnvSpec):
+        if name == "max_episode_steps":
+            return True
+        function = _creator(function)
+    elif name in getattr(function, "keywords", {}):  # The user has chosen its own value.
+        return False
     try:
-        return copy.deepcopy(env)
-    except TypeError as error:
-        raise EnvError(
-            f"Cannot copy the environment ({error}). Pass a function that builds one."
-        ) from None
+        inspect.signature(function).bind_partial(**{name: value})
+    except TypeError:
+        return False
+    return True
 
 
-def _build(create: Callable[[], Any], wrappers: Sequence[Callable[..., Any]]) -> Any:
-    env = create()
-    if not isinstance(env, gymnasium.Env | VectorEnv):
-        hint = OLD_API if hasattr(env, "step") else "Give an id, or a function that returns one."
-        raise EnvError(f"{type(env).__name__} is not a gymnasium.Env. {hint}")
-    if isinstance(env, gymnasium.Env):
-        check_reset_signature(env)
-    for wrapper in wrappers:
-        env = wrapper(env)
-    return env
+def _resolve(env: Any) -> EnvSpec | Callable[..., Any]:
+    if isinstance(env, Mapping):  # How a checkpoint keeps a `functools.partial`.
+        return user_code.resolve(dict(env))
+    return _look_up(env) if isinstance(env, str) else env
 
 
 def _look_up(name: str) -> EnvSpec | Callable[..., Any]:
@@ -118,6 +172,6 @@ def _creator(spec: EnvSpec) -> Callable[..., Any]:
     except gymnasium.error.DependencyNotInstalled as error:
         extra = next((_EXTRAS[part] for part in spec.entry_point.split(".") if part in _EXTRAS), "")
         raise (missing_extra(spec.id, extra) if extra else EnvError(str(error))) from None
-    if inspect.isclass(creator) and not issubclass(creator, gymnasium.Env):
-        raise EnvError(f"{spec.id} is not a gymnasium.Env. {OLD_API}")
+    if inspect.isclass(creator):
+        check_class(creator, spec.id)
     return creator

@@ -4,25 +4,23 @@ import contextlib
 import copy
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rl_lightning.envs.batch import (
-    Ending,
-    EnvBatch,
-    Outcome,
-    read_mask,
-    read_report,
-    refuse_late_mask,
-)
-from rl_lightning.envs.layout import MASK, Arrays, Layout
+from rl_lightning.envs.actions import nest_actions
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot, has_fallen
+from rl_lightning.envs.contract import as_column, not_five_values
+from rl_lightning.envs.info import InfoKeys, InfoTally
+from rl_lightning.envs.layers import Call, Lasting, layers_of
+from rl_lightning.envs.layout import Arrays, Layout
+from rl_lightning.envs.masks import MASK, MASK_ATTRIBUTE, read_mask, refuse_late_mask
 from rl_lightning.errors import EnvError
 
-AnyVectorEnv = VectorEnv[Any, Any, Any]
+AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
 
 
 class VectorEnvs(EnvBatch):
@@ -35,14 +33,14 @@ class VectorEnvs(EnvBatch):
     replayable = False
     can_pause = False
 
-    def __init__(
-        self, env: AnyVectorEnv, layout: Layout, info_keys: Sequence[str], *, owned: bool
-    ) -> None:
+    def __init__(self, env: AnyVectorEnv, layout: Layout, info_keys: InfoKeys) -> None:
         self.size = env.num_envs
         self._env = env
         self._layout = layout
-        self._info_keys = info_keys
-        self._owned = owned
+        self._tally = InfoTally(info_keys, self.size)
+        self._lives: list[Any] = [None] * self.size
+        members = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+        self._lasting = Lasting([layer for each in (env, *members) for layer in layers_of(each)])
         self._mode = autoreset_mode(env)
         self._members: list[Any] = []
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -56,50 +54,95 @@ class VectorEnvs(EnvBatch):
         if len(indices) == self.size:
             self._take(*self._env.reset(seed=seeds[0]))
             self._ended[:] = False
+        for index in indices if self._tally.gathered else ():
+            self._tally.restart(index)
         raw = self._layout.stack(self._observations, self._masks)
         return {name: array[indices] for name, array in raw.items()}
 
     def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
-        results = self._env.step(actions.astype(self._env.single_action_space.dtype))
-        observations, rewards, terminated, truncated, infos = results
-        was_over = self._ended.tolist()
+        result: Any = self._env.step(nest_actions(actions, self._env.single_action_space))
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            raise not_five_values(0, result)
+        observations, rewards, terminated, truncated, infos = result
+        terminated = as_column("terminated", terminated, self.size)
+        ended = np.logical_or(terminated, as_column("truncated", truncated, self.size))
+        was_over, lives_before = self._ended.tolist(), self._lives
         stepped = [index for index in active if not was_over[index]]
-        ended = np.logical_or(terminated, truncated)
-        self._take(observations, infos)
-        if MASK in infos and not self._layout.mask_groups:
+        infos = self._take(observations, infos)
+        if MASK in infos and not self._layout.masked:
             refuse_late_mask(0, self._env.single_action_space)
 
         same_step = self._mode is AutoresetMode.SAME_STEP
         last_observations, last_masks = self._observations, self._masks
         if same_step:
             last_observations, last_masks = list(last_observations), list(last_masks)
-        endings = {}
-        for index in filter(ended.tolist().__getitem__, stepped):
-            last_info = _member_info(infos.get("final_info", {}) if same_step else infos, index)
-            report = read_report(index, last_info, self._info_keys)
-            endings[index] = Ending(bool(terminated[index]), report)
-            if same_step:
+        endings, has_ended = {}, ended.tolist()
+        for index in stepped if self._tally.gathered else filter(has_ended.__getitem__, stepped):
+            is_final = same_step and has_ended[index]
+            info = _member_info(infos.get("final_info", {}) if is_final else infos, index)
+            self._tally.add(index, info)
+            if has_ended[index]:
+                endings[index] = Ending(bool(terminated[index]), self._tally.report(index, info))
+            if is_final:
                 last_observations[index] = infos["final_obs"][index]
-                last_masks[index] = last_info.get(MASK)
+                last_masks[index] = info.get(MASK)
         raw = self._layout.stack(last_observations, last_masks)
+        lives_lost = [
+            index
+            for index in (stepped if "lives" in infos else ())
+            if not has_ended[index] and has_fallen(lives_before[index], self._lives[index])
+        ]
 
         if self._mode is AutoresetMode.NEXT_STEP:
             self._ended = ended
         elif self._mode is AutoresetMode.DISABLED and ended.any():
-            self._take(*self._env.reset(options={"reset_mask": ended}))
-        return Outcome(raw, np.asarray(rewards, float).tolist(), endings, stepped)
+            self._take(*self._env.reset(options={"reset_mask": ended}), renewed=ended)
+        scores = as_column("rewards", rewards, self.size).astype(float).tolist()
+        return Outcome(raw, scores, endings, stepped, lives_lost)
+
+    def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
+        """It reaches all members. One that is vectorised throughout has a single answer."""
+        base = self._env.unwrapped
+        if isinstance(base, SyncVectorEnv):
+            return [call.on(member, index) for index, member in enumerate(base.envs)]
+        if not isinstance(base, AsyncVectorEnv):
+            if call.values is not None and len(call.values) > 1:
+                raise EnvError(f"{type(base).__name__} takes one {call.name} for all its members.")
+            return [call.on(self._env, 0)] * self.size
+        if call.values is None:
+            return list(base.call(call.name, *call.args, **call.kwargs))
+        base.set_attr(call.name, list(map(call.value_for, range(self.size))))
+        return [None] * self.size
+
+    def snapshots(self, with_attributes: bool = True) -> list[Snapshot]:
+        """The first stands for the whole."""
+        return [{"now": self._lasting.state()}, *super().snapshots()[1:]]
+
+    def restore(self, snapshots: Sequence[Snapshot], moment: str) -> None:
+        self._lasting.restore(snapshots[0].get(moment) or {})
 
     def close(self) -> None:
         self._members[:] = [member.env for member in self._members]
-        if self._owned:
-            self._env.close()
+        self._env.close()
 
-    def _take(self, observations: Any, infos: Mapping[str, Any]) -> None:
+    def _take(
+        self, observations: Any, infos: Any, renewed: np.ndarray | None = None
+    ) -> Mapping[str, Any]:
+        """After a reset of only the `renewed` members, `infos` say nothing of the others."""
+        infos = _as_infos(infos)
         is_array = isinstance(observations, np.ndarray)  # Its rows are the members' already.
         space = self._env.observation_space
         self._observations = observations if is_array else list(iterate(space, observations))
-        masked = self._layout.mask_groups
-        self._masks = read_masks(self._env, infos) if masked else [None] * self.size
+        masks = read_masks(self._env, infos) if self._layout.masked else [None] * self.size
+        if renewed is not None:
+            masks = [(masks if renewed[i] else self._masks)[i] for i in range(self.size)]
+        self._masks = masks
+        if "lives" in infos:
+            given = infos.get("_lives", [True] * self.size)
+            self._lives = [
+                infos["lives"][i] if given[i] else self._lives[i] for i in range(self.size)
+            ]
+        return infos
 
 
 class _CopyLastObservation(Wrapper[Any, Any, Any, Any]):
@@ -134,24 +177,35 @@ def check_last_observations(env: AnyVectorEnv) -> None:
             )
 
 
-def read_masks(env: AnyVectorEnv, infos: Mapping[str, Any]) -> list[Any]:
+def read_masks(env: AnyVectorEnv, infos: Any) -> list[Any]:
     """Each member's action mask, or `None` where it gives none."""
-    if not isinstance(infos, Mapping):
-        raise EnvError("A vector environment's info must be a dictionary. Remove DictInfoToList.")
-    if MASK in infos:
+    if MASK in (infos := _as_infos(infos)):
         return [_member_info(infos, index).get(MASK) for index in range(env.num_envs)]
     base: Any = env.unwrapped
-    if hasattr(base, "action_masks"):
-        return list(base.action_masks())
-    if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", "action_masks")):
-        return list(base.call("action_masks"))
+    if any(hasattr(layer, MASK_ATTRIBUTE) for layer in layers_of(env)):
+        return list(Call(MASK_ATTRIBUTE).on(env, 0))
+    if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", MASK_ATTRIBUTE)):
+        return list(base.call(MASK_ATTRIBUTE))
     return [None] * env.num_envs
+
+
+def _as_infos(infos: Any) -> Mapping[str, Any]:
+    if not isinstance(infos, Mapping | None):
+        raise EnvError("A vector environment's info must be a dictionary. Remove DictInfoToList.")
+    return infos or {}
 
 
 def _member_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
     """Vector infos hold an array for each key, and under `_key` which members gave it."""
+
+    def own(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return _member_info(values, index)
+        is_column = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+        return values[index] if is_column and index < len(values) else values
+
     return {
-        key: values[index]
+        key: own(values)
         for key, values in infos.items()
-        if not isinstance(values, Mapping) and (f"_{key}" not in infos or infos[f"_{key}"][index])
+        if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index])
     }

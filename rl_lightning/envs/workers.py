@@ -10,15 +10,18 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
-from rl_lightning.envs.layout import Arrays, BadOutput
-from rl_lightning.errors import EnvError, RLLightningError
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot
+from rl_lightning.envs.contract import BadOutput
+from rl_lightning.envs.info import Report
+from rl_lightning.envs.layers import Call
+from rl_lightning.envs.layout import Arrays
+from rl_lightning.errors import EnvError, OptionError, RLLightningError
 
 # Not `multiprocessing`, which would run the user's script again in every worker.
 _LAUNCH = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -30,39 +33,35 @@ class WorkerCrash(RuntimeError):
 
 
 class WorkerEnvs(EnvBatch):
-    """`size` environments, shared evenly among worker processes that each run `build(count)`."""
+    """`size` environments, shared evenly among worker processes that `build` their range."""
 
-    def __init__(self, build: Callable[[int], EnvBatch], size: int, n_workers: int) -> None:
+    def __init__(self, build: Callable[[range], EnvBatch], size: int, n_workers: int) -> None:
         self.size = size
+        builder = _pickled(build, "The environment, its wrappers or env_kwargs")
         shares = np.array_split(np.arange(size), min(n_workers, size))
         self._workers = [_Worker(range(share[0], share[-1] + 1)) for share in shares]
         # The workers' global generators follow from ours, which must not move.
         seeds = np.random.RandomState()
         seeds.set_state(np.random.get_state())
         try:
-            for worker in self._workers:
-                worker.send(cloudpickle.dumps(build), len(worker.indices), seeds.randint(2**31))
-            for worker in self._workers:
-                worker.receive()
+            self._ask({w: (builder, w.indices, seeds.randint(2**31)) for w in self._workers})
         except BaseException:
             self.close()
             raise
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
-        asked = []
+        requests = {}
         for worker in self._workers:
             own = [place for place, index in enumerate(indices) if index in worker.indices]
             if own:
                 local = [indices[place] - worker.indices.start for place in own]
-                worker.send("reset", local, [seeds[place] for place in own])
-                asked.append(worker)
-        return _concatenate([worker.receive() for worker in asked])
+                requests[worker] = "reset", local, [seeds[place] for place in own]
+        return _concatenate(self._ask(requests))
 
     def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
-        for worker in self._workers:
-            own = [index - worker.indices.start for index in active if index in worker.indices]
-            worker.send("step", actions[worker.indices], own)
-        outcomes: list[Outcome] = [worker.receive() for worker in self._workers]
+        outcomes: list[Outcome] = self._ask(
+            {w: ("step", actions[w.indices], w.own(active)) for w in self._workers}
+        )
         rewards, lives_lost = [], []
         endings: dict[int, Ending] = {}
         for worker, outcome in zip(self._workers, outcomes, strict=True):
@@ -72,11 +71,64 @@ class WorkerEnvs(EnvBatch):
         observations = _concatenate([outcome.observations for outcome in outcomes])
         return Outcome(observations, rewards, endings, active, lives_lost)
 
+    def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
+        def request(worker: _Worker) -> tuple[Any, ...]:
+            values = call.values and list(map(call.value_for, worker.indices))
+            own = _pickled(call._replace(values=values), f"The values for {call.name}")
+            return "apply", _Unpickled(own), worker.own(indices)
+
+        return self._gather(request)
+
+    def reports(self) -> list[Report]:
+        return self._gather(lambda _: ("reports",))
+
+    def snapshots(self, with_attributes: bool = True) -> list[Snapshot]:
+        return self._gather(lambda _: ("snapshots", with_attributes))
+
+    def restore(self, snapshots: Sequence[Snapshot], moment: str) -> None:
+        self._ask(
+            {w: ("restore", [snapshots[i] for i in w.indices], moment) for w in self._workers}
+        )
+
     def close(self) -> None:
         for worker in self._workers:
             worker.hang_up()
         for worker in self._workers:
             worker.wait()
+
+    def _gather(self, request: Callable[["_Worker"], tuple[Any, ...]]) -> list[Any]:
+        replies = self._ask({worker: request(worker) for worker in self._workers})
+        return [item for reply in replies for item in reply]
+
+    def _ask(self, requests: Mapping["_Worker", tuple[Any, ...]]) -> list[Any]:
+        """All replies are read before any raises, since the caller may catch it and go on."""
+        for worker, request in requests.items():
+            worker.send(*request)
+        replies = [worker.receive() for worker in requests]
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+
+def _pickled(value: Any, what: str) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise OptionError(
+            f"{what} cannot be sent between processes ({error}). Build such things inside the "
+            "environment, or set n_workers to 0."
+        ) from None
+
+
+class _Unpickled:
+    """Arrives as the value that it holds the pickle of."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
 
 
 class _Worker:
@@ -90,6 +142,9 @@ class _Worker:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def own(self, indices: Sequence[int]) -> list[int]:
+        return [index - self.indices.start for index in indices if index in self.indices]
 
     def send(self, *message: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` reports a dead worker.
@@ -105,9 +160,7 @@ class _Worker:
                 f"exit status {self._process.wait()}. Use n_workers=0 to debug the environment."
             ) from None
         if isinstance(reply, BadOutput):
-            raise BadOutput(self.indices[reply.index], reply.problem)
-        if isinstance(reply, Exception):
-            raise reply
+            return BadOutput(self.indices[reply.index], reply.problem)
         return reply
 
     def hang_up(self) -> None:
@@ -138,13 +191,15 @@ def serve() -> None:
             reply: Any = None
             try:
                 if envs is None:
-                    build, count, seed = request
+                    build, indices, seed = request
                     random.seed(seed)
                     np.random.seed(seed)
-                    envs = pickle.loads(build)(count)
+                    envs = pickle.loads(build)(indices)
                 else:
                     method, *arguments = request
                     reply = getattr(envs, method)(*arguments)
+                    if method == "apply":
+                        reply = _Unpickled(_pickled(reply, "The answer"))
             except RLLightningError as error:
                 reply = error
             except Exception:

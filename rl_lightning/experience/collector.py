@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
-from rl_lightning.envs.layout import MASK, Arrays, BadOutput, Layout, rows_without_choice
+from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot
+from rl_lightning.envs.contract import BadOutput
+from rl_lightning.envs.layers import Call
+from rl_lightning.envs.layout import Arrays, Layout
+from rl_lightning.envs.masks import MASK, rows_without_choice
 from rl_lightning.errors import EnvError
 from rl_lightning.experience.episode_log import EpisodeLog
 
@@ -23,7 +26,7 @@ class Episode(NamedTuple):
     """The sum of the environment's own rewards."""
     length: int
     report: dict[str, float]
-    """The chosen keys of its last `info`."""
+    """The chosen keys of `info`."""
     cut: bool = False
     """We ended it at our own limit."""
 
@@ -45,6 +48,15 @@ class Step(NamedTuple):
         return rows if len(self.stepped) == len(rows) else rows[self.stepped]
 
 
+class Recovery(NamedTuple):
+    """What `attach` could not bring back."""
+
+    lost: list[int]
+    """The environments that start a new episode."""
+    changed: list[str]
+    """Attributes with another value than they had, and calls that were not saved."""
+
+
 class Collector:
     """Runs a batch of environments, and gives every episode a seed of its own from `seeds`.
 
@@ -56,27 +68,53 @@ class Collector:
         self.size = size
         self.finished: list[Episode] = []
         """Episodes that have ended. Whoever reads them clears the list."""
-        self.total_steps = 0
         self._seeds = seeds
         self._role = role
         self._everyone = list(range(size))
         self._log = EpisodeLog(size)
+        self._snapshots: list[Snapshot] = []
         self._inputs: Arrays | None = None
+        self.envs: EnvBatch | None = None
         self._envs: EnvBatch
 
-    def attach(self, envs: EnvBatch) -> list[int]:
-        """Takes over `envs`. Returns those whose episode in progress could not be played again."""
-        self._envs = envs
+    @property
+    def total_steps(self) -> int:
+        return self._log.total_steps
+
+    def attach(self, envs: EnvBatch, *, with_calls: bool = True) -> Recovery:
+        """Takes over `envs`. `with_calls` repeats the changes that were made to the last ones."""
+        self.envs = self._envs = envs
+        log, saved, lost = self._log, self._snapshots, self._everyone
+        is_watched = any(snapshot.get("attributes") for snapshot in saved)
+        if envs.replayable and (self._inputs is not None or (is_watched and log.total_steps)):
+            latest = {} if self._inputs is None else self.layout.newest(self._inputs)
+            lost = log.replay(envs, saved, latest, with_calls=with_calls)
+        elif with_calls:
+            log.calls.repeat(envs)
+        changed = _changed_attributes(saved, envs.snapshots()) if is_watched else []
+        if saved:
+            envs.restore(saved, "now")
         if self._inputs is None:
-            return []
-        lost = self._log.replay(envs, self.layout.newest(self._inputs))
-        if lost:
+            lost = []
+        elif lost:
             self._inputs = _replace_rows(self._inputs, lost, self._start_episodes(lost))
-        return lost
+        return Recovery(lost, [*changed, *log.calls.unsaved])
+
+    def remember(self, with_attributes: bool = True) -> None:
+        """Notes the state of the environments, for the next `attach`."""
+        if self.envs is not None:
+            self._snapshots = self.envs.snapshots(with_attributes)
 
     def detach(self) -> None:
-        self._envs.close()
-        del self._envs
+        if self.envs is not None:
+            envs, self.envs = self.envs, None
+            del self._envs
+            envs.close()
+
+    def call(self, call: Call, may_change: bool) -> list[Any]:
+        if may_change:
+            return self._log.call(self._envs, call)
+        return self._envs.apply(call, self._everyone)
 
     def take_steps(self, count: int, act: Act) -> Iterator[Step]:
         """`count` steps of every environment. Episodes carry on from call to call."""
@@ -115,27 +153,31 @@ class Collector:
                         inputs = self._restart(inputs, again)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"seeds": self._seeds.bit_generator.state, "total_steps": self.total_steps}
+        self.remember()
+        state = {
+            "seeds": self._seeds.bit_generator.state,
+            "total_steps": self.total_steps,
+            "log": self._log.state_dict(),
+            "snapshots": self._snapshots,
+        }
         if self._inputs is not None:
             state["inputs"] = {name: torch.tensor(rows) for name, rows in self._inputs.items()}
-            state["log"] = self._log.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seeds.bit_generator.state = state["seeds"]
-        self.total_steps = state["total_steps"]
+        self._log.load_state_dict(state["log"], state["total_steps"])
+        self._snapshots = state["snapshots"]
         if "inputs" in state:
             self._inputs = {name: rows.numpy() for name, rows in state["inputs"].items()}
-            self._log.load_state_dict(state["log"])
 
     def _step(self, inputs: Arrays, act: Act, active: list[int]) -> Step:
         actions, env_actions, memory, scores = act(inputs)
-        self.total_steps += 1
         try:
             outcome = self._envs.step(env_actions, active)
             self._check(outcome)
         except BadOutput as fault:
-            raise self._locate(fault, f"its step {self.total_steps:,}") from None
+            raise self._locate(fault, f"its step {self.total_steps + 1:,}") from None
         raw, rewards, endings, stepped, lives_lost = outcome
         next_inputs = self.layout.next_inputs(inputs, raw, memory)
         if len(stepped) < len(active):  # These spent the step on a vector environment's reset.
@@ -152,9 +194,12 @@ class Collector:
     def _cut_long_episodes(self, step: Step, limit: float) -> list[int]:
         log = self._log
         cut = [i for i in step.stepped if log.lengths[i] >= limit and i not in step.endings]
+        reports = self._envs.reports() if cut else []
         for index in cut:
-            step.endings[index] = Ending(terminated=False, report={})
-            self.finished.append(Episode(log.scores[index], log.lengths[index], {}, cut=True))
+            step.endings[index] = Ending(False, reports[index])
+            self.finished.append(
+                Episode(log.scores[index], log.lengths[index], reports[index], True)
+            )
         return cut
 
     def _restart(self, inputs: Arrays, indices: list[int]) -> Arrays:
@@ -185,18 +230,21 @@ class Collector:
             index = int(np.argmin(np.isfinite(outcome.rewards)))
             raise BadOutput(index, f"a reward that is not finite: {outcome.rewards[index]}.")
         self.layout.check_values(outcome.observations)
-        if self.layout.mask_groups:
+        if self.layout.masked or self.layout.mask_leaves:
             going_on = [index for index in outcome.stepped if index not in outcome.endings]
             self._check_masks(outcome.observations, going_on)
 
     def _check_masks(self, raw: Arrays, must_choose: Sequence[int]) -> None:
-        if not self.layout.mask_groups:
+        layout = self.layout
+        if (masks := layout.mask(raw)) is None:
             return
-        for row in np.flatnonzero(rows_without_choice(raw[MASK], self.layout.mask_groups)).tolist():
+        for row in np.flatnonzero(rows_without_choice(masks, layout.choices)).tolist():
             if row in must_choose:
                 problem = "an action mask that forbids every action. Allow one, or end the episode."
                 raise BadOutput(row, problem)
-            raw[MASK][row] = True  # After an episode's end nothing is chosen, but a max is taken.
+            # After an episode's end nothing is chosen, but a max is taken.
+            for name in [MASK] if layout.masked else [leaf.name for leaf in layout.mask_leaves]:
+                raw[name][row] = 1
 
     def _locate(self, fault: BadOutput, when: str) -> EnvError:
         return EnvError(f"At {when}, {self._role} environment {fault.index} gave {fault.problem}")
@@ -205,6 +253,16 @@ class Collector:
 def evaluation_limit(chosen: int | None, time_limit: int | None) -> float:
     """Where evaluation cuts an episode, given the environment's own `time_limit`."""
     return chosen or (math.inf if time_limit else _ENDLESS_STEPS)
+
+
+def _changed_attributes(saved: Sequence[Snapshot], present: Sequence[Snapshot]) -> list[str]:
+    changed = {
+        name
+        for before, now in zip(saved, present, strict=True)
+        for name, digest in before.get("attributes", {}).items()
+        if now.get("attributes", {}).get(name) != digest
+    }
+    return sorted(changed)
 
 
 def _replace_rows(arrays: Arrays, rows: list[int], new: Arrays) -> Arrays:

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.batch import EnvBatch, Snapshot
+from rl_lightning.envs.layers import Call
 from rl_lightning.envs.layout import Arrays
+from rl_lightning.experience.calls import CallLog
 
 MAX_STEPS = 100_000
 MAX_BYTES = 2**26
@@ -23,13 +25,18 @@ class EpisodeLog:
         self.seeds = [0] * size
         self.scores = [0.0] * size
         self.lengths = [0] * size
+        self.calls = CallLog()
+        self.total_steps = 0
         self._earlier = [0] * size
         """The steps between the seed and this episode, where episodes share a seed."""
+        self._seeded_at = [0] * size
+        self._calls_before = [0] * size
+        """How many calls there had been when each environment was last seeded."""
         self._actions: deque[np.ndarray] = deque()
         """The latest steps, each with a row for every environment."""
 
     def age(self, index: int) -> int:
-        """The steps since this environment was last seeded."""
+        """The steps that this environment has taken since it was last seeded."""
         return self._earlier[index] + self.lengths[index]
 
     def begin(self, indices: Sequence[int], seeds: Sequence[int | None]) -> None:
@@ -38,8 +45,10 @@ class EpisodeLog:
                 self._earlier[index] = self.age(index)
             else:
                 self.seeds[index], self._earlier[index] = seed, 0
+                self._seeded_at[index] = self.total_steps
+                self._calls_before[index] = self.calls.count
             self.scores[index], self.lengths[index] = 0.0, 0
-        for _ in range(len(self._actions) - max(self.lengths) - max(self._earlier)):
+        for _ in range(len(self._actions) - self.total_steps + min(self._seeded_at)):
             self._actions.popleft()
 
     def record(self, actions: np.ndarray, rewards: list[float], stepped: Sequence[int]) -> None:
@@ -47,18 +56,25 @@ class EpisodeLog:
         for index in stepped:
             scores[index] += rewards[index]
             lengths[index] += 1
+        self.total_steps += 1
         self._actions.append(actions)
         if len(self._actions) > MAX_STEPS or len(self._actions) * actions.nbytes > MAX_BYTES:
             self._actions.popleft()
 
-    def replay(self, envs: EnvBatch, latest: Arrays) -> list[int]:
+    def call(self, envs: EnvBatch, call: Call) -> list[Any]:
+        return self.calls.apply(envs, call, self.total_steps, min(self._calls_before))
+
+    def replay(
+        self, envs: EnvBatch, snapshots: Sequence[Snapshot], latest: Arrays, *, with_calls: bool
+    ) -> list[int]:
         """Plays the episodes again. Returns those that missed `latest` or their score."""
         everyone = range(envs.size)
-        if not envs.replayable:
-            return list(everyone)
         recent, ages = self._recent_actions(), [self.age(index) for index in everyone]
         lost = {index for index in everyone if ages[index] > len(recent)}
-        scores = [0.0] * envs.size
+        scores, calls = [0.0] * envs.size, self.calls.by_step() if with_calls else {}
+        if with_calls:
+            self.calls.repeat(envs, self._calls_before)
+        envs.restore(snapshots, "at_reset")
         raw = envs.reset(everyone, self.seeds)
 
         def restart(indices: list[int], seeds: Sequence[int | None]) -> None:
@@ -67,12 +83,15 @@ class EpisodeLog:
             for index in indices:
                 scores[index] = 0.0
 
-        for steps_left in range(len(recent), -1, -1):
+        for steps_left in range(self.total_steps - min(self._seeded_at), -1, -1):
             if not envs.can_pause:
                 starting = [i for i in everyone if ages[i] == steps_left < len(recent)]
                 restart(starting, [self.seeds[index] for index in starting])
-            if steps_left == 0:
-                break
+            for number, call in calls.get(self.total_steps - steps_left, ()):
+                if later := [i for i in everyone if number >= self._calls_before[i]]:
+                    envs.apply(call, later)
+            if not 0 < steps_left <= len(recent):
+                continue
             active = [i for i in everyone if ages[i] >= steps_left and i not in lost]
             raw, rewards, endings, *_ = envs.step(recent[-steps_left], active)
             for index in active:
@@ -92,16 +111,27 @@ class EpisodeLog:
             "scores": list(self.scores),
             "lengths": list(self.lengths),
             "earlier": list(self._earlier),
-            "actions": torch.from_numpy(np.array(self._recent_actions())),
+            "actions": torch.from_numpy(self._recent_actions()),
+            "calls": self.calls.state_dict(),
+            "calls_before": list(self._calls_before),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], total_steps: int) -> None:
         self.seeds, self.scores, self.lengths = state["seeds"], state["scores"], state["lengths"]
-        self._earlier = state["earlier"]
+        self._earlier, self._calls_before = state["earlier"], state["calls_before"]
         self._actions = deque(state["actions"].numpy())
+        self.calls.load_state_dict(state["calls"])
+        self.total_steps = total_steps
+        self._seeded_at = [total_steps - self.age(index) for index in range(len(self.seeds))]
 
-    def _recent_actions(self) -> list[np.ndarray]:
-        """Back to the oldest seed from which all are still here."""
-        kept = len(self._actions)
-        ages = map(self.age, range(len(self.seeds)))
-        return list(self._actions)[kept - max((age for age in ages if age <= kept), default=0) :]
+    def _recent_actions(self) -> np.ndarray:
+        """`[steps, environments, ...]`, back to the oldest seed from which all are still here.
+
+        An environment that has waited since its last episode is moved up, to end with the others.
+        """
+        kept, ages = len(self._actions), list(map(self.age, range(len(self.seeds))))
+        actions = np.array(self._actions)
+        for index, age in enumerate(ages if kept else ()):
+            if waited := self.total_steps - self._seeded_at[index] - age:
+                actions[:, index] = np.roll(actions[:, index], waited, 0)
+        return actions[kept - max((age for age in ages if age <= kept), default=0) :]

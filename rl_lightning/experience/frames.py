@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.layout import MASK, Arrays, Layout
+from rl_lightning.envs.layout import Arrays, Layout
+from rl_lightning.envs.masks import MASK
 
 
 class FramePool:

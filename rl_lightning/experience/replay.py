@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rl_lightning.envs.layout import Layout
-from rl_lightning.errors import require_memory
 from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.collector import Step
 from rl_lightning.experience.frames import FramePool
 from rl_lightning.experience.priorities import Priorities
+from rl_lightning.memory import require_memory
 
 _NONE = -1
 _SPARE_FRAMES = 0.1  # Room for each episode's last frame, if episodes average 10 steps or more.

@@ -12,6 +12,10 @@ from rl_lightning.policies.policy import Policy
 
 _ROWS_WORTH_A_SUMMARY = 256
 
+_OCCASIONS = 3
+_OCCASION_STEPS = 16
+_LEEWAY = 10.0
+
 
 class Summary(NamedTuple):
     observations: dict[str, Moments]
@@ -24,10 +28,39 @@ class Summary(NamedTuple):
             policy.reward_scale.observe(self.returns)
 
 
+class UsualRewards:
+    """A reward far larger than all others counts for the scale only from its third occasion.
+
+    Until then it may be a glitch, beside which all true rewards would shrink to nothing.
+    """
+
+    def __init__(self) -> None:
+        self.peaks: dict[int, float] = {}
+        """The largest sizes so far, by their occasion: a stretch of a few steps."""
+        self.steps = 0
+        self.ordinary = 0.0
+        """A reward up to this size changes nothing here."""
+
+    def bound(self, rewards: list[float]) -> list[float]:
+        self.steps += 1
+        if (size := max(map(abs, rewards))) <= self.ordinary:
+            return rewards
+        peaks, occasion = self.peaks, self.steps // _OCCASION_STEPS
+        peaks[occasion] = max(size, peaks.get(occasion, 0.0))
+        if len(peaks) > _OCCASIONS:
+            del peaks[min(peaks, key=peaks.__getitem__)]
+        least = min(peaks.values())
+        self.ordinary = least if len(peaks) == _OCCASIONS else 0.0
+        limit = _LEEWAY * least
+        return rewards if size <= limit else [min(max(each, -limit), limit) for each in rewards]
+
+
 class PendingStatistics:
     def __init__(self, policy: Policy, n_envs: int, gamma: float | None) -> None:
         """`gamma` discounts the returns that measure the rewards' size, if those are scaled."""
         self._layout = policy.layout
+        self._normalizers = policy.encoder.normalizers
+        self._usual = UsualRewards()
         self._gamma = gamma
         self._observations: dict[str, list[np.ndarray]] = {
             name: [] for name in policy.encoder.normalizers
@@ -47,8 +80,9 @@ class PendingStatistics:
                 for name, pending in self._observations.items():
                     pending.append(step.real_rows(frames[name]))
             if gamma is not None:
+                rewards = self._usual.bound(step.rewards)
                 for index in step.stepped:
-                    running[index] = gamma * running[index] + step.rewards[index]
+                    running[index] = gamma * running[index] + rewards[index]
                     returns.append(running[index])
                 for index in step.endings:
                     running[index] = 0.0
@@ -59,7 +93,10 @@ class PendingStatistics:
         if self._rows < max(enough, 1):
             return None
         summary = Summary(
-            {name: Moments.of(np.concatenate(rows)) for name, rows in self._observations.items()},
+            {
+                name: self._normalizers[name].summarize(np.concatenate(rows))
+                for name, rows in self._observations.items()
+            },
             ReturnSummary.of(np.array(self._returns)) if self._returns else None,
         )
         self._observations = {name: [] for name in self._observations}
@@ -79,6 +116,7 @@ class PendingStatistics:
             "returns": list(self._returns),
             "running": list(self._running),
             "rows": (self._rows, self._rows_summarized),
+            "usual": {**vars(self._usual), "peaks": dict(self._usual.peaks)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -87,3 +125,4 @@ class PendingStatistics:
         }
         self._returns, self._running = state["returns"], state["running"]
         self._rows, self._rows_summarized = state["rows"]
+        vars(self._usual).update(state["usual"])

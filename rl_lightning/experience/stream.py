@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from rl_lightning import seeding
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.layout import Arrays
-from rl_lightning.errors import EnvError, require_memory
+from rl_lightning.errors import EnvError
 from rl_lightning.experience.actor import Actor
-from rl_lightning.experience.collector import Collector, Episode, Step
+from rl_lightning.experience.collector import Collector, Episode, Recovery, Step
 from rl_lightning.experience.noise import Draw, NoiseSupply
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.statistics import PendingStatistics
+from rl_lightning.memory import require_memory
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
 
@@ -41,6 +42,8 @@ class ExperienceStream:
         self.progress = progress
         self.episodes: list[Episode] = []
         """Episodes that have ended, on all ranks. Whoever reads them clears the list."""
+        self.began_at = 0
+        """The run's count of steps before the latest ones were collected."""
         seeds = seeding.stream(seed, seeding.Purpose.EPISODES, ranks.index)
         self.collector = Collector(policy.layout, n_envs, seeds, "training")
         self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
@@ -51,15 +54,17 @@ class ExperienceStream:
         self._signal = signal
         self.actor: Actor
 
-    def attach(self, envs: EnvBatch) -> list[int]:
-        """Takes over `envs`. Returns those whose episode in progress had to be given up."""
-        self.actor = Actor(self.policy, self.collector.size)
-        lost = self.collector.attach(envs)
-        self._statistics.restart(lost)
-        return lost
+    def attach(self, envs: EnvBatch) -> Recovery:
+        if not hasattr(self, "actor"):
+            self.actor = Actor(self.policy, self.collector.size)
+        self.began_at = self.progress.timesteps
+        recovery = self.collector.attach(envs, with_calls=envs.is_new)
+        envs.is_new = False
+        self._statistics.restart(recovery.lost)
+        return recovery
 
     def detach(self) -> None:
-        del self.actor
+        vars(self).pop("actor", None)
         self.collector.detach()
 
     def take_steps(self, count: int, *, for_replay: bool = False) -> list[Step]:
@@ -95,6 +100,7 @@ class ExperienceStream:
         progress, collector = self.progress, self.collector
         if self._normalizers_are_stale:
             self._refresh_normalizers()
+        self.began_at = progress.timesteps
         self._noise.expect(progress.timesteps, collector.size * self.ranks.count)
         steps = [self._as_learned(step) for step in pending]
         self._statistics.add(steps)

@@ -1,5 +1,6 @@
 """Finding and reading YAML configs."""
 
+import collections
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from rl_lightning.errors import OptionError, did_you_mean
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 1_000_000
+MAX_KEYS = 10_000
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -29,9 +31,14 @@ class _Loader(yaml.SafeLoader):
         return int(digits) if digits.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        for key, _ in node.value:
-            if names.count(key.value) > 1:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        counts = collections.Counter(key.value for key in keys)
+        if len(keys) > MAX_KEYS:
+            raise yaml.MarkedYAMLError(
+                problem=f"a mapping has over {MAX_KEYS:,} keys", problem_mark=node.start_mark
+            )
+        for key in keys:
+            if counts[key.value] > 1:
                 raise yaml.MarkedYAMLError(
                     problem=f"'{key.value}' is set twice", problem_mark=key.start_mark
                 )

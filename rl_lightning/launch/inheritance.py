@@ -5,9 +5,10 @@ from typing import Any
 
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
-from rl_lightning.checkpoints.file import SECTION, read_checkpoint
+from rl_lightning.checkpoints.file import SECTION, read_with_paths
 from rl_lightning.errors import CheckpointError
 from rl_lightning.launch.settings import Settings, as_mapping
+from rl_lightning.redaction import withheld
 from rl_lightning.training.resume import arguments_not_given
 
 _LIMITS = ("max_time", "max_steps", "max_epochs")
@@ -16,7 +17,7 @@ _LIMITS = ("max_time", "max_steps", "max_epochs")
 
 def inherit(settings: Settings, path: str, *, resuming: bool) -> None:
     """Fills in what `settings` leaves open, unless that would import code without consent."""
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_with_paths(path)
     section = checkpoint[SECTION]
     name = (settings.class_path or "").rpartition(".")[2]
     if name in trust.ALGORITHMS and name != section["algorithm"]:
@@ -40,8 +41,23 @@ def inherit(settings: Settings, path: str, *, resuming: bool) -> None:
             "goes on with its saved random streams."
         )
     settings.class_path = model.get("class_path", settings.class_path)
+    if not resuming:
+        _carry_to_evaluation(settings, checkpoint["hyper_parameters"], model["init_args"])
     settings.options = _merge(model["init_args"], settings.options)
     settings.trainer = trainer | settings.trainer
+
+
+def _carry_to_evaluation(settings: Settings, saved: dict[str, Any], kept: dict[str, Any]) -> None:
+    """A test plays only the evaluation's task, so a change to `env_kwargs` must reach that."""
+    given = settings.options.get("env_kwargs")
+    if isinstance(given, dict) and (kept.get("eval_env") or kept.get("eval_env_kwargs")):
+        before, own = saved["env_kwargs"], saved["eval_env_kwargs"]
+        changed = {
+            key: value
+            for key, value in given.items()
+            if before.get(key) != value and not any(withheld(before.get(key)))
+        }
+        kept["eval_env_kwargs"] = own | changed
 
 
 def _check_code(inherited: dict[str, Any], trusted: bool, path: str) -> None:

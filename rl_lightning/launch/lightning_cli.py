@@ -21,6 +21,7 @@ from rl_lightning.algorithms.base import RLModule
 from rl_lightning.checkpoints.trust import ALGORITHMS
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.settings import Settings
+from rl_lightning.redaction import require_nothing_withheld
 
 
 @contextlib.contextmanager
@@ -94,6 +95,7 @@ class RLCLI(LightningCLI):
             "seed_everything": chosen["seed_everything"],
             "trainer": chosen.get("trainer", {}),
         }
+        require_nothing_withheld(chosen["trainer"], "trainer")
         user_code.check_call(self._model_class, "The options", **self._settings.options)
         self.model = module_class(self._settings.class_path)(**self._settings.options)
         self.model.run_state.settings = chosen

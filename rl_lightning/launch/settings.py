@@ -1,6 +1,5 @@
 """A command's settings from its config files and flags. Flags win, wherever they stand."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.configs import parse_yaml, read_config
+from rl_lightning.redaction import without_secrets
 from rl_lightning.user_code import PART_OPTIONS, SCHEDULE_OPTIONS, describe_option
 
 DEFAULT_CONFIG = "ppo/cartpole"
@@ -43,22 +43,22 @@ class Settings:
     def of(cls, config: "Config", options: Mapping[str, Any] | None = None) -> "Settings":
         """`options` replace the module's. A name may reach inside one, as `env_kwargs.size`."""
         if isinstance(config, Settings):
-            settings = copy.deepcopy(config)
+            settings = dataclasses.replace(config, **_copied(vars(config)))
         elif isinstance(config, Mapping):
             settings = cls()
-            settings.apply_config(copy.deepcopy(dict(config)), "The config")
+            settings.apply_config(_copied(dict(config)), "The config")
         else:
             settings = cls()
             settings.apply_file(os.fspath(config))
         for name, value in (options or {}).items():
-            settings.apply(f"model.{name}", copy.deepcopy(value))
+            settings.apply(f"model.{name}", _copied(value))
         return settings
 
     def to_config(self) -> dict[str, Any]:
         """Only what somebody chose, without the seed, as plain data."""
         options = {name: describe_option(name, value) for name, value in self.options.items()}
         config = {"model": {"class_path": self.class_path or "PPOModule", "init_args": options}}
-        return config | ({"trainer": self.trainer} if self.trainer else {})
+        return config | ({"trainer": without_secrets(self.trainer)} if self.trainer else {})
 
     def apply_file(self, name: str) -> None:
         self.files.append(Path(name).expanduser().resolve())
@@ -76,6 +76,7 @@ class Settings:
     def apply(self, key: str, value: Any) -> None:
         section, _, rest = key.partition(".")
         if section == "seed_everything":
+            value = parse_yaml(value, key) if isinstance(value, str) else value
             self.seed = None if isinstance(value, bool) else value  # As in Lightning's configs.
         elif section == "ckpt_path":
             self.ckpt_path = str(Path(str(value)).expanduser())
@@ -110,6 +111,8 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
     """An option in its long form, so that a flag can change one key and keep the rest."""
     if isinstance(value, dict):
         return value
+    if name == "info_keys" and value:
+        return dict.fromkeys([value] if isinstance(value, str) else value, "last")
     if name in PART_OPTIONS and isinstance(value, str):
         return {"class_path": value}
     if name in SCHEDULE_OPTIONS and value is not None:
@@ -154,6 +157,13 @@ def _take_own_flags(arguments: Sequence[str], settings: Settings) -> Iterator[tu
             yield key, value
         else:
             settings.other_flags.append(word)
+
+
+def _copied(value: Any) -> Any:
+    """Only the containers. A deep copy of an environment can be another task."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, set) else value
 
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:

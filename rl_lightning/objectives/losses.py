@@ -27,15 +27,15 @@ def td_losses(q_values: Tensor, targets: Tensor, kind: Literal["huber", "mse"]) 
 
 
 def quantile_losses(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """The quantile Huber loss (Dabney et al., 2018) of each row, from `[rows, quantiles]`.
+    """The quantile regression loss (Dabney et al., 2018) of each row, from `[rows, quantiles]`.
 
-    Every target pulls on every quantile, with a weight that depends on which side it lies.
+    Every target pulls on every quantile, with a weight that depends on which side it lies. The
+    paper's Huber variant would bias the quantiles of returns that are small beside its threshold.
     """
     count = quantiles.shape[1]
     levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
-    own, other = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])
-    weights = torch.where(other < own, 1 - levels, levels)
-    return (weights * td_losses(own, other, "huber")).mean(2).sum(1)
+    errors = targets[:, None, :] - quantiles[:, :, None]
+    return (errors * torch.where(errors < 0, levels - 1, levels)).mean(2).sum(1)
 
 
 def policy_gradient_loss(log_probs: Tensor, weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ the greedy action. That keeps randomness out of compiled graphs and inside the r
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl_lightning.envs.spaces import choice_counts
+from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts, nest, parts_of
 
 FORBIDDEN = -1e30
 """The score of a masked action. It is finite, so that 0 x log(0) in the entropy stays 0."""
@@ -47,7 +48,26 @@ class Gaussian(NamedTuple):
         return entropy.expand(self.mean.shape[0])
 
 
-Distribution = Categorical | Gaussian
+class Joint(NamedTuple):
+    """Independent parts, whose actions lie side by side as floats."""
+
+    parts: list[Categorical | Gaussian]
+    widths: list[int]
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        log_probs = [
+            part.log_prob(own)
+            if isinstance(part, Gaussian)
+            else part.log_prob(own.long().reshape(part.log_probs.shape[:-1]))
+            for part, own in zip(self.parts, actions.split(self.widths, 1), strict=True)
+        ]
+        return torch.stack(log_probs).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+Distribution = Categorical | Gaussian | Joint
 
 
 def forbid(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -73,6 +93,10 @@ class ActionHead(nn.Module, ABC):
     @abstractmethod
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution: ...
 
+    def probabilities(self, distribution: Any) -> Any:
+        """Those of the first row, as arrays. Amounts have none."""
+        return None
+
 
 class DiscreteHead(ActionHead):
     def __init__(self, space: Any) -> None:
@@ -95,8 +119,11 @@ class DiscreteHead(ActionHead):
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
         return Categorical(self._allowed(self._logits(outputs).float(), mask).log_softmax(-1))
 
-    def probabilities(self, distribution: Categorical) -> Tensor:
-        return distribution.log_probs.exp()
+    def probabilities(self, distribution: Categorical) -> np.ndarray:
+        return self._chances(distribution.log_probs[0].exp()).cpu().numpy()
+
+    def _chances(self, padded: Tensor) -> Tensor:
+        return padded
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -125,9 +152,9 @@ class MultiDiscreteHead(DiscreteHead):
     def to_env(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1, *self.starts.shape) + self.starts
 
-    def probabilities(self, distribution: Categorical) -> Tensor:
+    def _chances(self, padded: Tensor) -> Tensor:
         """The components' probabilities, one after another, as in a mask."""
-        return distribution.log_probs.exp()[:, self.exists]
+        return padded[self.exists]
 
     def _allowed(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         padded = forbid(scores, mask).index_select(1, self.places.flatten())
@@ -141,9 +168,9 @@ class MultiBinaryHead(MultiDiscreteHead):
         super().__init__(space)
         self.size = len(self.counts)
 
-    def probabilities(self, distribution: Categorical) -> Tensor:
+    def _chances(self, padded: Tensor) -> Tensor:
         """The probability that each bit is 1."""
-        return distribution.log_probs[..., 1].exp().reshape(-1, *self.starts.shape)
+        return padded[:, 1].reshape(self.starts.shape)
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return torch.stack([torch.zeros_like(outputs), outputs], dim=2).flatten(1)
@@ -192,7 +219,55 @@ class BoxHead(ActionHead):
         return Gaussian(outputs.float(), self.log_std)
 
 
+class NestedHead(ActionHead):
+    """For `Dict` and `Tuple`: a head for each part. A mask covers the parts that are choices."""
+
+    def __init__(self, space: Space[Any], log_std_init: float) -> None:
+        super().__init__()
+        parts = [part for _, part in parts_of(space)]
+        self._heads = [action_head(part, log_std_init) for part in parts]
+        self.heads = nn.ModuleList(self._heads)
+        self._space = space
+        self._widths = [math.prod(part.shape) for part in parts]
+        self._choices = [sum(choice_counts(part)) for part in parts]
+        self.size = sum(head.size for head in self._heads)
+        self.noise_shape = (sum(head.noise_shape[0] for head in self._heads),)
+
+    def draw_noise(self, source: np.random.Generator, rows: tuple[int, ...]) -> np.ndarray:
+        return np.concatenate([head.draw_noise(source, rows) for head in self._heads], -1)
+
+    def choose(self, outputs: Tensor, noise: Tensor, mask: Tensor | None) -> Tensor:
+        noises = noise.split([head.noise_shape[0] for head in self._heads], 1)
+        shares = zip(self._shares(outputs, mask), noises, strict=True)
+        return self._joined([head.choose(own, noise, mask) for (head, own, mask), noise in shares])
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        shares = zip(self._heads, actions.split(self._widths, 1), strict=True)
+        return self._joined([head.to_env(own) for head, own in shares])
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> Joint:
+        parts: list[Any] = [
+            head.distribution(own, mask) for head, own, mask in self._shares(outputs, mask)
+        ]
+        return Joint(parts, self._widths)
+
+    def probabilities(self, distribution: Joint) -> Any:
+        parts = zip(self._heads, distribution.parts, strict=True)
+        return nest(self._space, [head.probabilities(part) for head, part in parts])
+
+    def _shares(self, outputs: Tensor, mask: Tensor | None) -> Iterator[Any]:
+        masks = [None] * len(self._heads) if mask is None else mask.split(self._choices, 1)
+        own = outputs.split([head.size for head in self._heads], 1)
+        return zip(self._heads, own, masks, strict=True)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        pairs = zip(parts, self._widths, strict=True)
+        return torch.cat([part.reshape(-1, width).float() for part, width in pairs], 1)
+
+
 def action_head(space: Space[Any], log_std_init: float) -> ActionHead:
+    if isinstance(space, NESTED_SPACES):
+        return NestedHead(space, log_std_init)
     if isinstance(space, spaces.Box):
         return BoxHead(space, log_std_init)
     if isinstance(space, spaces.Discrete):

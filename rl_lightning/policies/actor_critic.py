@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.layout import MASK, MEMORY
-from rl_lightning.policies.actions import Categorical, DiscreteHead, Distribution
+from rl_lightning.envs.layout import MEMORY
+from rl_lightning.policies.actions import Distribution
 from rl_lightning.policies.encoders import Tensors
 from rl_lightning.policies.networks import Memory, init_orthogonal, mlp
 from rl_lightning.policies.policy import Choice, Policy, PolicySpec
@@ -35,7 +34,7 @@ class ActorCritic(Policy):
 
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
         features, memory = self._features(inputs)
-        outputs, mask, scores = self.actor(features), inputs.get(MASK), None
+        outputs, mask, scores = self.actor(features), self.mask_in(inputs), None
         actions = self.head.choose(outputs, noise, mask)
         if self.encoder.is_deep and self.critic is not None:
             log_probs = self.head.distribution(outputs, mask).log_prob(actions)
@@ -50,7 +49,7 @@ class ActorCritic(Policy):
         `continues` makes a recurrent policy read the rows as sequences: see `Memory`.
         """
         features, _ = self._features(inputs, continues)
-        distribution = self.head.distribution(self.actor(features), inputs.get(MASK))
+        distribution = self.head.distribution(self.actor(features), self.mask_in(inputs))
         if self.critic is None:
             return distribution, features.new_zeros(features.shape[0], dtype=torch.float32)
         return distribution, self.critic(features)[:, 0].float()
@@ -71,13 +70,13 @@ class ActorCritic(Policy):
         return self.critic(features)[:, 0].float()
 
     @torch.no_grad()
-    def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+    def probabilities(self, observation: Any, action_mask: Any = None) -> Any:
         distribution, _ = self.evaluate(self._inputs(observation, action_mask))
-        if not (isinstance(self.head, DiscreteHead) and isinstance(distribution, Categorical)):
+        if (probabilities := self.head.probabilities(distribution)) is None:
             raise NotImplementedError(
                 "Continuous actions have no probabilities; act() is the mean."
             )
-        return self.head.probabilities(distribution)[0].cpu().numpy()
+        return probabilities
 
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:

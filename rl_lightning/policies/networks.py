@@ -8,7 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.errors import OptionError, require_memory
+from rl_lightning.errors import OptionError
+from rl_lightning.memory import require_memory
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"]
 
@@ -39,6 +40,8 @@ ACTIVATIONS = {
 }
 
 _TRAINING_BYTES_PER_WEIGHT = 20  # The weight, its gradient, Adam's two moments and a copy.
+TRAINING_BYTES_PER_UNIT = 32  # For each row: two networks' outputs, their norms and gradients.
+_USUAL_ROWS = 256
 _NATURE_MIN_SIDE = 36
 
 
@@ -46,7 +49,8 @@ def mlp(sizes: Sequence[int], activation: Activation, layer_norm: bool) -> nn.Se
     """Linear layers from `sizes[0]` to `sizes[-1]`, with no activation after the last."""
     pairs = list(itertools.pairwise(sizes))
     require_memory(
-        _TRAINING_BYTES_PER_WEIGHT * sum(inputs * outputs for inputs, outputs in pairs),
+        _TRAINING_BYTES_PER_WEIGHT * sum(inputs * outputs for inputs, outputs in pairs)
+        + TRAINING_BYTES_PER_UNIT * _USUAL_ROWS * sum(sizes[1:-1]),
         f"A network with layers of {list(sizes)}",
         "Choose a smaller net_arch.",
     )

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 LIMIT = 10.0
-"""No normalised observation, and no scaled return seen so far, is larger than this."""
+"""No normalised observation, and no scaled return that counts for the scale, is larger."""
+
+_SETTLED_ROWS = 64
+_SHORTEST_SPAN = 256
+_SPOILT = 100.0
+"""A spread this many times that of the later half of all rows comes from something that is over."""
+_ROUNDING = 2.0**-25  # Of a 32-bit mean.
+_SMALLEST_DEVIATION = 1e-12
+_SCALE_OF_A_CONSTANT = 1e4
 
 
 class Moments(NamedTuple):
@@ -20,45 +28,11 @@ class Moments(NamedTuple):
         """The moments of `[rows, ...]` over its rows."""
         return cls(len(samples), samples.mean(0, np.float64), samples.var(0, np.float64))
 
-
-class ObservationNormalizer(nn.Module):
-    """Standardises each component by the observations seen so far.
-
-    What `observe` learns takes effect only at `refresh`. So the policy that collected a rollout is
-    exactly the policy that learns from it, and the one that is then evaluated and saved.
-    """
-
-    rows: Tensor
-    mean: Tensor
-    variance: Tensor
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.register_buffer("rows", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
-        self.register_buffer("shift", torch.zeros(shape))
-        self.register_buffer("scale", torch.ones(shape))
-
-    def forward(self, observations: Tensor) -> Tensor:
-        return ((observations - self.shift) * self.scale).clamp(-LIMIT, LIMIT)
-
-    def observe(self, new: Moments) -> None:
-        """Merges new observations into the statistics (Chan et al., 1979)."""
-        rows = int(self.rows)
-        mean, variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
-        share = new.rows / (rows + new.rows)
-        gap = new.mean - mean
-        variance = (1 - share) * (variance + share * gap**2) + share * new.variance
-        self.mean.copy_(torch.as_tensor(mean + share * gap))
-        self.variance.copy_(torch.as_tensor(variance))
-        self.rows += new.rows
-
-    def refresh(self) -> None:
-        self.shift.copy_(self.mean)
-        torch.rsqrt(self.variance + 1e-8, out=self.scale)
+    def plus(self, new: "Moments") -> "Moments":
+        """Those of both sets of rows together (Chan et al., 1979)."""
+        share, gap = new.rows / (self.rows + new.rows), new.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * new.variance
+        return Moments(self.rows + new.rows, self.mean + share * gap, variance)
 
 
 class ReturnSummary(NamedTuple):
@@ -70,34 +44,130 @@ class ReturnSummary(NamedTuple):
     def of(cls, returns: np.ndarray) -> Self:
         return cls(len(returns), float(returns @ returns) / len(returns), float(abs(returns).max()))
 
+    @property
+    def unit(self) -> float:
+        return max(float(self.mean_square**0.5), self.largest / LIMIT)
 
-class RewardScale(nn.Module):
+    def plus(self, new: "ReturnSummary") -> "ReturnSummary":
+        share = new.rows / (self.rows + new.rows)
+        mean_square = (1 - share) * self.mean_square + share * new.mean_square
+        return ReturnSummary(self.rows + new.rows, mean_square, max(self.largest, new.largest))
+
+
+class _Running(nn.Module):
+    """Statistics of all rows so far, and beside them of the recent ones, as a check on the rest."""
+
+    rows: Tensor
+    """Of both spans."""
+    figures: Tensor
+    """For each span, two statistics. Squares are kept as their roots, which cannot overflow."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(2, dtype=torch.int64))
+        self.register_buffer("figures", torch.zeros(2, 2, *shape))
+
+    def _read(self) -> tuple[list[int], np.ndarray]:
+        return self.rows.tolist(), self.figures.cpu().numpy().astype(float)
+
+    def _write(self, rows: list[int], figures: list[list[object]]) -> None:
+        self.rows.copy_(torch.from_numpy(np.array(rows)))
+        self.figures.copy_(torch.from_numpy(np.array(figures)))
+
+    @staticmethod
+    def _is_check_due(rows: int, recent_rows: int) -> bool:
+        return recent_rows >= max(rows / 2, _SHORTEST_SPAN)
+
+
+class ObservationNormalizer(_Running):
+    """Standardises each component by the mean and deviation of the observations seen so far.
+
+    What `observe` learns takes effect only at `refresh`. So the policy that collected a rollout is
+    exactly the policy that learns from it, and the one that is then evaluated and saved.
+    """
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return ((observations - self.shift) * self.scale).clamp(-LIMIT, LIMIT)
+
+    def summarize(self, samples: np.ndarray) -> Moments:
+        """A wild value counts only as far as the network would see it. Bytes cannot be wild."""
+        if samples.dtype == np.uint8:
+            return Moments.of(samples)
+        (rows, _), ((centre, spread), _) = self._read()
+        is_known = _varies(centre, spread) & (rows >= _SETTLED_ROWS)
+        if not is_known.all():  # For these components, the bulk of the new rows stands in.
+            edge = min(-(-len(samples) // 10), (len(samples) - 1) // 2)
+            low, high = np.sort(samples, 0)[[edge, -1 - edge]].astype(float)
+            centre = np.where(is_known, centre, (low + high) / 2)
+            spread = np.where(is_known, spread, np.where(high > low, high - low, np.inf))
+        reach = LIMIT * spread
+        return Moments.of(np.minimum(np.maximum(samples, centre - reach), centre + reach))
+
+    def observe(self, new: Moments) -> None:
+        whole, recent = (
+            Moments(rows, mean, deviation**2).plus(new)
+            for rows, (mean, deviation) in zip(*self._read(), strict=True)
+        )
+        if self._is_check_due(whole.rows, recent.rows):
+            is_spoilt = whole.variance > _SPOILT**2 * recent.variance
+            is_spoilt &= _varies(recent.mean, recent.variance**0.5)
+            whole = Moments(whole.rows, *np.where(is_spoilt, recent[1:], whole[1:]))
+            recent = recent._replace(rows=0)
+        figures: list[list[object]] = [[each.mean, each.variance**0.5] for each in (whole, recent)]
+        self._write([whole.rows, recent.rows], figures)
+
+    def refresh(self) -> None:
+        (rows, _), ((mean, deviation), _) = self._read()
+        if rows:
+            deviation = np.where(_varies(mean, deviation), deviation, 1 / _SCALE_OF_A_CONSTANT)
+            self.shift.copy_(self.figures[0, 0])
+            self.scale.copy_(torch.as_tensor(1 / deviation))
+
+
+class RewardScale(_Running):
     """Divides rewards by the root mean square of the discounted returns seen so far.
 
     Rare large returns raise the divisor instead of being clipped, since clipping would change
-    which policy is best.
+    which policy is best. Only a reward that does not count for the scale yet can reach the bound.
     """
 
-    rows: Tensor
-    mean_square: Tensor
-    largest: Tensor
     unit: Tensor
+    bound: Tensor
 
     def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("rows", torch.tensor(0))
-        self.register_buffer("mean_square", torch.tensor(0.0))
-        self.register_buffer("largest", torch.tensor(0.0))
+        super().__init__(())
         self.register_buffer("unit", torch.tensor(1.0))
+        self.register_buffer("bound", torch.tensor(torch.inf))
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return rewards / self.unit
+        return (rewards / self.unit).clamp(-self.bound, self.bound)
 
     def observe(self, new: ReturnSummary) -> None:
-        share = new.rows / (int(self.rows) + new.rows)
-        mean_square = (1 - share) * float(self.mean_square) + share * new.mean_square
-        largest = max(float(self.largest), new.largest)
-        self.rows += new.rows
-        self.mean_square.fill_(mean_square)
-        self.largest.fill_(largest)
-        self.unit.fill_(max(mean_square**0.5, largest / LIMIT) or 1.0)
+        whole, recent = (
+            ReturnSummary(rows, root**2, largest).plus(new) if rows else new
+            for rows, (root, largest) in zip(*self._read(), strict=True)
+        )
+        if self._is_check_due(whole.rows, recent.rows):
+            if 0 < _SPOILT * recent.unit < whole.unit:
+                whole = recent._replace(rows=whole.rows)
+            recent = recent._replace(rows=0)
+        figures: list[list[object]] = [
+            [each.mean_square**0.5, each.largest] for each in (whole, recent)
+        ]
+        self._write([whole.rows, recent.rows], figures)
+        self.unit.fill_(whole.unit or 1.0)
+        if whole.largest:  # One reward can take a return from one extreme to the other.
+            self.bound.fill_(2 * whole.largest / whole.unit)
+
+
+def _varies(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """By more than rounding does."""
+    return deviation > np.maximum(_ROUNDING * np.abs(mean), _SMALLEST_DEVIATION)

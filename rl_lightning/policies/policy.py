@@ -10,10 +10,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rl_lightning import user_code
-from rl_lightning.envs.batch import split_actions
-from rl_lightning.envs.layout import MASK, Arrays, Layout, rows_without_choice, stack_masks
+from rl_lightning.envs.actions import nest_actions, split_actions
+from rl_lightning.envs.layout import Arrays, Layout
+from rl_lightning.envs.masks import MASK
 from rl_lightning.envs.spaces import choice_counts, space_from_data, space_to_data
-from rl_lightning.errors import EnvError
+from rl_lightning.errors import EnvError, OptionError
+from rl_lightning.policies import serving
 from rl_lightning.policies.actions import action_head
 from rl_lightning.policies.encoders import Encoder, Tensors
 from rl_lightning.policies.networks import Activation
@@ -26,6 +28,7 @@ NETWORK_OPTIONS = (
 """The fields of a `PolicySpec` that are every algorithm's options, under the same names."""
 
 _SPACES = ("observation_space", "action_space")
+_ORIGIN = "origins."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +59,9 @@ class PolicySpec:
 
     def to_data(self) -> dict[str, Any]:
         return {
-            name: space_to_data(value) if name in _SPACES else user_code.describe(value)
+            name: space_to_data(value)
+            if name in _SPACES
+            else user_code.describe_option(name, value)
             for name, value in vars(self).items()
         }
 
@@ -76,7 +81,7 @@ class Choice(NamedTuple):
 
 
 class Policy(nn.Module, ABC):
-    """Takes raw observations, one at a time, in `act` and the three questions below it.
+    """Takes raw observations: many in `act_batch`, and one in `act` and the three questions.
 
     `forward` takes batches of inputs, as `Layout` makes them.
     """
@@ -84,9 +89,12 @@ class Policy(nn.Module, ABC):
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
         self.spec = spec
-        mask_groups = choice_counts(spec.action_space) if spec.masked else []
         self.layout = Layout(
-            spec.observation_space, mask_groups, spec.frame_stack, spec.memory_size
+            spec.observation_space,
+            choice_counts(spec.action_space),
+            spec.frame_stack,
+            spec.memory_size,
+            masked=spec.masked,
         )
         self.encoder = Encoder(
             self.layout,
@@ -98,7 +106,9 @@ class Policy(nn.Module, ABC):
         self.head = action_head(spec.action_space, spec.log_std_init)
         self.reward_scale = RewardScale()
         self.noise_shape = self.head.noise_shape
-        self._previous: tuple[Arrays, np.ndarray | None] | None = None
+        self._memory: np.ndarray | None = None
+        self.register_state_dict_post_hook(_save_origins)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_load_origins)  # type: ignore[no-untyped-call]
 
     @abstractmethod
     def forward(self, inputs: Tensors, noise: Tensor) -> Choice:
@@ -112,28 +122,54 @@ class Policy(nn.Module, ABC):
         """What `forward` would give, if the noise alone decides it. That spares the network."""
         return None
 
+    def mask_in(self, inputs: Tensors) -> Tensor | None:
+        """The allowed actions, `[rows, choices]`, wherever the environment keeps them."""
+        layout = self.layout
+        if MASK in inputs or not layout.mask_leaves:
+            return inputs.get(MASK)
+        parts = [inputs[leaf.name] for leaf in layout.mask_leaves]
+        newest = [part[:, -1] if layout.frames > 1 else part for part in parts]
+        return torch.cat([part[..., None].flatten(1) for part in newest], 1) != 0
+
     def reset(self) -> None:
         """Starts a new episode: forgets stacked frames and recurrent memory."""
-        self._previous = None
+        self._memory = None
 
-    @torch.no_grad()
     def act(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """An action that `env.step` takes. Sampling draws on NumPy's global generator."""
-        arrays = self._arrays(observation, action_mask)
-        if deterministic:
-            noise = np.zeros((1, *self.noise_shape), np.float32)
-        else:
-            noise = self.draw_noise(np.random, (1,)).astype(np.float32)  # type: ignore[arg-type]
-        choice = self(self._tensors(arrays), torch.from_numpy(noise).to(self.device))
-        self._previous = arrays, None if choice.memory is None else choice.memory.cpu().numpy()
-        return split_actions(choice.env_actions.cpu().numpy(), self.spec.action_space)[0]
+        raw = serving.read_one(self.layout, observation, action_mask)
+        actions, self._memory = self._choose(raw, self._memory, deterministic)
+        return split_actions(actions, self.spec.action_space)[0]
+
+    def act_batch(
+        self,
+        observations: Any,
+        memory: np.ndarray | None = None,
+        action_mask: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[Any, np.ndarray | None]:
+        """An action for each row, and what to pass as `memory` next. The policy does not change.
+
+        A row of zeros in `memory` starts that row's episode afresh.
+        """
+        self.require_plain_act("act_batch")
+        raw = serving.read_batch(self.layout, observations, action_mask)
+        actions, memory = self._choose(raw, memory, deterministic)
+        return nest_actions(actions, self.spec.action_space), memory
+
+    def require_plain_act(self, what: str) -> None:
+        if type(self).act is not Policy.act:
+            raise OptionError(
+                f"{what} would leave out {type(self).__name__}.act. Override forward instead, "
+                "which training uses too."
+            )
 
     def q_values(self, observation: Any) -> np.ndarray:
         """The expected discounted return of each action, in the environment's own rewards."""
         raise NotImplementedError("Only DQN learns Q-values. Ask this policy for probabilities().")
 
-    def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
-        """The probability of each action."""
+    def probabilities(self, observation: Any, action_mask: Any = None) -> Any:
+        """The probability of each action, nested like their space."""
         raise NotImplementedError("DQN learns no probabilities. Ask this policy for q_values().")
 
     @abstractmethod
@@ -150,8 +186,29 @@ class Policy(nn.Module, ABC):
             return [] if self.encoder.is_deep and self.spec.conv_arch is None else [64, 64]
         return self.spec.net_arch
 
+    @torch.no_grad()
+    def _choose(
+        self, raw: Arrays, memory: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        layout = self.layout
+        if layout.masked and MASK not in raw and not layout.mask_leaves:
+            raise EnvError(
+                "This policy learned with action masks, and without one could choose a forbidden "
+                'action. Pass action_mask, such as info["action_mask"].'
+            )
+        inputs = serving.with_memory(layout, raw, memory)
+        rows = len(raw[layout.leaves[0].name])
+        if deterministic:
+            noise = np.zeros((rows, *self.noise_shape), np.float32)
+        else:
+            noise = self.draw_noise(np.random, (rows,)).astype(np.float32)  # type: ignore[arg-type]
+        choice = self(self._tensors(inputs), torch.from_numpy(noise).to(self.device))
+        state = None if choice.memory is None else choice.memory.cpu().numpy()
+        return choice.env_actions.cpu().numpy(), serving.next_memory(layout, inputs, state)
+
     def _inputs(self, observation: Any, action_mask: Any = None) -> Tensors:
-        return self._tensors(self._arrays(observation, action_mask))
+        raw = serving.read_one(self.layout, observation, action_mask)
+        return self._tensors(serving.with_memory(self.layout, raw, self._memory))
 
     def _tensors(self, arrays: Arrays) -> Tensors:
         device = self.device
@@ -160,28 +217,20 @@ class Policy(nn.Module, ABC):
             name: torch.from_numpy(array).to(device, copy=True) for name, array in arrays.items()
         }
 
-    def _arrays(self, observation: Any, action_mask: Any) -> Arrays:
-        layout = self.layout
-        # A whole stack, as Gymnasium's FrameStackObservation gives, stands in for our own.
-        is_stack = getattr(observation, "shape", None) == (layout.frames, *layout.leaves[0].shape)
-        frames = observation if is_stack and layout.frames > 1 else [observation]
-        raw = layout.stack(frames, [None])
-        layout.check_values(raw)
-        if action_mask is not None:
-            groups = choice_counts(self.spec.action_space)
-            if not groups:
-                raise EnvError("action_mask cannot apply to continuous actions.")
-            raw[MASK] = stack_masks([action_mask], sum(groups))
-            if rows_without_choice(raw[MASK], groups).any():
-                raise EnvError("action_mask forbids every action.")
-        if len(frames) > 1:
-            name = layout.leaves[0].name
-            stack, raw[name] = raw[name][None], raw[name][-1:]
-            return {**self._advance(raw), name: stack}
-        return self._advance(raw)
 
-    def _advance(self, raw: Arrays) -> Arrays:
-        if self._previous is None:
-            return self.layout.first_inputs(raw)
-        previous, memory = self._previous
-        return self.layout.next_inputs(previous, raw, memory)
+def is_origin(key: str) -> bool:
+    return key.startswith(_ORIGIN)
+
+
+def _save_origins(policy: Policy, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """They belong with the weights, but are no buffers: not every device has 64-bit floats."""
+    for name, origin in policy.layout.origins.items():
+        state[f"{prefix}{_ORIGIN}{name}"] = torch.tensor(origin)
+
+
+def _load_origins(policy: Policy, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    keys = [key for key in state if key.startswith(prefix + _ORIGIN)]
+    if keys or f"{prefix}reward_scale.unit" in state:  # Or only some layers are being loaded.
+        policy.layout.origins = {
+            key.removeprefix(prefix + _ORIGIN): state.pop(key).cpu().numpy() for key in keys
+        }

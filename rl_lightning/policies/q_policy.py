@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.layout import MASK, Arrays
+from rl_lightning.envs.layout import Arrays
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.encoders import Tensors
 from rl_lightning.policies.policy import Choice, Policy, PolicySpec
@@ -41,13 +41,15 @@ class QPolicy(Policy):
         if self.spec.noisy:
             noise, weight_noise = noise[:, : self.head.size], noise[:, self.head.size :]
         q_values = mean_of_quantiles(self.quantiles(inputs, weight_noise))
-        actions = self.head.choose(q_values, noise, inputs.get(MASK))
+        actions = self.head.choose(q_values, noise, self.mask_in(inputs))
         return Choice(actions, self.head.to_env(actions))
 
     def choose_blindly(self, inputs: Arrays, noise: np.ndarray) -> Choice | None:
         if noise[0, 0] < _DECISIVE or (own := noise[:, : self.head.size]).min() < _DECISIVE:
             return None
-        mask = torch.from_numpy(inputs[MASK]) if MASK in inputs else None
+        if type(self).forward is not QPolicy.forward:  # A subclass may have the last word.
+            return None
+        mask = self.mask_in({name: torch.from_numpy(rows) for name, rows in inputs.items()})
         actions = forbid(torch.from_numpy(own.astype(np.float32)), mask).argmax(1)
         return Choice(actions, self.head.to_env(actions))
 
@@ -74,7 +76,7 @@ class QPolicy(Policy):
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:
         inputs = self._inputs(observation, action_mask)
-        return float(forbid(self.q_values_of(inputs), inputs.get(MASK)).max())
+        return float(forbid(self.q_values_of(inputs), self.mask_in(inputs)).max())
 
     def q_values_of(self, inputs: Tensors) -> Tensor:
         """`[rows, actions]`, in the environment's own rewards."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_lightning.errors import OptionError, did_you_mean, require_count
 from rl_lightning.reports.figures import COLOURS, PICTURES, new_figure, save_figure
-from rl_lightning.reports.output import PathLike, checked_path, listed, staged
+from rl_lightning.reports.output import PathLike, as_text, checked_path, listed, staged
 from rl_lightning.reports.runs import Axis, Run, find_runs, group_seeds, label_groups
 from rl_lightning.reports.series import Series, summarize
 
@@ -59,12 +59,13 @@ def plot(
         separate: Draw every run by itself, even seeds of one config.
         title: By default the environment, if all runs share it.
     """
-    paths = [checked_path(each, (*PICTURES, ".csv")) for each in listed(output)]
     if x not in typing.get_args(Axis):
         raise OptionError(f"x must be steps, episodes or time, not {x!r}.")
     if window is not None:
         require_count("window", window)
     found = find_runs(listed(runs))
+    tables = [run.folder / "metrics.csv" for run in found]
+    paths = [checked_path(each, (*PICTURES, ".csv"), tables) for each in listed(output)]
     groups = [[run] for run in found] if separate else group_seeds(found)
     names = label_groups(groups) if labels is None else listed(labels)
     if len(names) != len(groups):
@@ -180,4 +181,5 @@ def _write_numbers(path: Path, panels: dict[str, Panel], names: Sequence[str], x
                     itertools.repeat("") if column is None else map("{:.10g}".format, column)
                     for column in series
                 ]
-                writer.writerows([tag, names[number], *row] for row in zip(*cells, strict=False))
+                texts = as_text(tag), as_text(names[number])
+                writer.writerows([*texts, *row] for row in zip(*cells, strict=False))

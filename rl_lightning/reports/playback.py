@@ -8,16 +8,17 @@ import gymnasium
 import numpy as np
 
 from rl_lightning import seeding, user_code
-from rl_lightning.checkpoints.file import PathLike, read_checkpoint
+from rl_lightning.checkpoints.file import PathLike, read_with_paths
 from rl_lightning.checkpoints.policy import policy_in
 from rl_lightning.checkpoints.trust import code_in_options, refuse_untrusted
+from rl_lightning.envs import factory
 from rl_lightning.envs.batch import LocalEnvs
-from rl_lightning.envs.factory import env_factory
 from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.errors import CheckpointError, EnvError, OptionError
 from rl_lightning.experience.actor import Actor, evaluating
 from rl_lightning.experience.collector import Collector, Episode, evaluation_limit
 from rl_lightning.policies.policy import Policy
+from rl_lightning.redaction import require_nothing_withheld
 
 _CANNOT_RENDER = (
     "The environment gives no pictures. Let it take render_mode='rgb_array', keep that as "
@@ -33,7 +34,15 @@ class Playback:
         self.options = options
         self.finished: list[Episode] = []
         """The episodes of the latest `play`, as they end."""
-        self.env = _build(*_evaluated_on(options), options["wrappers"], render)
+        self.env = _build(*factory.evaluated_on(options), options["wrappers"], render)
+        try:
+            self._check(render)
+        except EnvError:
+            self.close()
+            raise
+
+    def _check(self, render: bool) -> None:
+        policy = self.policy
         if not isinstance(self.env, gymnasium.Env):
             raise EnvError("A vector environment cannot be watched. Give env a single one.")
         if render and self.env.render_mode != "rgb_array":
@@ -59,21 +68,17 @@ class Playback:
         """`env` replaces the saved one, and `env_kwargs` amend the saved ones."""
         if not isinstance(env_kwargs, Mapping | None):
             raise OptionError(f"env_kwargs must map names to values, not {env_kwargs!r}.")
-        checkpoint = read_checkpoint(path)
+        checkpoint = read_with_paths(path)
         options = dict(checkpoint["hyper_parameters"])
-        saved, kwargs = _evaluated_on(options) if env is None else (None, options["env_kwargs"])
-        options.update(env=saved, eval_env=None, env_kwargs={**kwargs, **(env_kwargs or {})})
-        needed = {name: options[name] for name in ("env", "env_kwargs", "wrappers", "encoder")}
+        saved = None if env is not None else options["eval_env"] or options["env"]
+        needed = {"env": saved, "wrappers": options["wrappers"]}
         if not trust:
-            refuse_untrusted(code_in_options(needed), path)
-        for name in ("env", "env_kwargs", "wrappers"):
-            if user_code.UNSAVED in repr(options[name]):
-                raise CheckpointError(
-                    f"The run behind {path} had {name}={options[name]}, which a file cannot hold. "
-                    "Name the environment again, as env or --model.env."
-                )
+            refuse_untrusted(code_in_options({**needed, "encoder": options["encoder"]}), path)
+        _require_saved(needed, path)
         if env is not None:
-            options["env"] = env
+            options.update(env=env, eval_env=None)
+        options["eval_env_kwargs"] = {**options["eval_env_kwargs"], **(env_kwargs or {})}
+        _require_saved({"env_kwargs": factory.evaluated_on(options)[1]}, path)
         return cls(policy_in(checkpoint, path, trust), options, render=render)
 
     @property
@@ -102,7 +107,7 @@ class Playback:
 
         collector = Collector(self.policy.layout, 1, source, "playback")
         self.finished = collector.finished
-        collector.attach(LocalEnvs([self.env], self.policy.layout, ()))
+        collector.attach(LocalEnvs([self.env], self.policy.layout, {}))
         for step in collector.play_episodes(episodes, act, limit):
             if step.endings:
                 look(step.next_observations)
@@ -127,16 +132,20 @@ class Playback:
         self.env.close()
 
 
-def _evaluated_on(options: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-    """The environment and its arguments."""
-    if options["eval_env"] is None:
-        return options["env"], options["env_kwargs"]
-    return options["eval_env"], {}
+def _require_saved(options: Mapping[str, Any], path: PathLike) -> None:
+    require_nothing_withheld(options, "model")
+    for name, value in options.items():
+        if user_code.UNSAVED in repr(value):
+            raise CheckpointError(
+                f"The run behind {path} had {name}={value}, which a file cannot hold. Name the "
+                "environment again, as env or --model.env."
+            )
 
 
 def _build(env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], render: bool) -> Any:
-    make = None
+    create = None
     if render:
         with contextlib.suppress(OptionError):  # It takes no render_mode, but may have a fixed one.
-            make = env_factory(env, {**kwargs, "render_mode": "rgb_array"}, wrappers)
-    return (make or env_factory(env, kwargs, wrappers))()
+            create = factory.env_creator(env, {**kwargs, "render_mode": "rgb_array"})
+    create, wrap = create or factory.env_creator(env, kwargs), factory.resolve_wrappers(wrappers)
+    return factory.wrapped(create(), wrap)[0]

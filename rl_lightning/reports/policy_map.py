@@ -95,6 +95,8 @@ def answers_over(
 
 
 def _answer(policy: Policy, raw: Arrays, rows: int) -> tuple[torch.Tensor | None, ...]:
+    for leaf in policy.layout.mask_leaves:  # The median of each entry could forbid every action.
+        raw[leaf.name][...] = 1
     inputs = {name: torch.tensor(each) for name, each in policy.layout.first_inputs(raw).items()}
     actions = policy(inputs, torch.zeros(rows, *policy.noise_shape)).env_actions.reshape(rows, -1)
     if isinstance(policy, QPolicy):

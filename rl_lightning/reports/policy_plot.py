@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rl_lightning import seeding
 from rl_lightning.envs.layout import Arrays
-from rl_lightning.envs.spaces import choice_counts
+from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts
 from rl_lightning.errors import OptionError, did_you_mean, require_count
 from rl_lightning.policies.q_policy import QPolicy
 from rl_lightning.reports.figures import COLOURS, PICTURES, new_figure, save_figure
@@ -59,7 +59,7 @@ def plot_policy(
         env_kwargs: Arguments that add to the run's, or replace some.
         trust: Allows importing the user's own code that the checkpoint names.
     """
-    paths = [checked_path(each, PICTURES) for each in listed(output)]
+    paths = [checked_path(each, PICTURES, [ckpt_path]) for each in listed(output)]
     require_count("seed", seed, least=0)
     with seeding.globals_restored():
         playback = Playback.of_checkpoint(ckpt_path, trust, env, env_kwargs, render=False)
@@ -84,7 +84,10 @@ def plot_policy(
             dots = axes.scatter(x, y, 3, "0.1", alpha=0.3, linewidths=0, label="Visited states")
             handles.append(dots)
         for axis, place, dim in zip((axes.xaxis, axes.yaxis), places, chosen, strict=True):
-            axis.set_label_text(names.observations[place] if names.observations else dim.name)
+            name = names.observations[place] if names.observations else dim.name
+            origins = policy.layout.origins.get(dim.leaf.name)
+            origin = 0 if origins is None else origins.flat[dim.place]
+            axis.set_label_text(f"{name} − {origin}" if origin else name)
             axis.get_major_locator().set_params(integer=dim.is_whole, nbins=7)  # type: ignore[call-arg]
         axes.set_title(getattr(playback.env.spec, "id", "") if title is None else title)
         if handles:
@@ -102,6 +105,10 @@ class _Layer:
         self, policy: Any, show: Quantity | None, action: int | None, names: Sequence[str]
     ) -> None:
         space = self._space = policy.spec.action_space
+        if isinstance(space, NESTED_SPACES):
+            raise OptionError(
+                "A map cannot show Dict or Tuple actions. Use record for this policy."
+            )
         counts = choice_counts(space)
         has_probabilities = bool(counts) and not isinstance(policy, QPolicy)
         self._show = show or ("probability" if has_probabilities and counts == [2] else "action")

@@ -43,7 +43,7 @@ def record(
     """
     if output is None and not live:
         raise OptionError("Give an output, such as episode.gif, or ask for a live window.")
-    path = None if output is None else checked_path(output, VIDEOS)
+    path = None if output is None else checked_path(output, VIDEOS, [ckpt_path])
     require_count("episodes", episodes, most=10_000)
     require_count("seed", seed, least=0)
     if max_steps is not None:

@@ -10,8 +10,10 @@ import numpy as np
 import yaml
 
 from rl_lightning.errors import OptionError
+from rl_lightning.redaction import without_secrets
 from rl_lightning.reports.events import EVENT_FILES, read_events
 from rl_lightning.reports.output import PathLike
+from rl_lightning.user_code import is_unsaved
 
 Axis = Literal["steps", "episodes", "time"]
 
@@ -22,12 +24,16 @@ _OBSERVING_OPTIONS = (
 """Runs that differ only in these learn alike."""
 _MAX_OPTIONS_IN_LABEL = 2
 
+IDENTITY = ".identity"
+"""The file in which a run keeps digests of the Python objects among its options."""
+
 
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings = _read_settings(folder / "config.yaml") or {"model": str(folder)}
         """What decides how it learns, apart from the seed."""
+        self.identity = _read_identity(folder, self.settings)
         self._points = _read_points(folder)
 
     @property
@@ -72,7 +78,8 @@ def group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
     """A run that only repeats another is no further seed, and is left out."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        group = groups.setdefault(json.dumps(run.settings, sort_keys=True, default=str), [])
+        settings = [run.settings, run.identity]
+        group = groups.setdefault(json.dumps(settings, sort_keys=True, default=str), [])
         if not any(run.is_part_of(other) for other in group):
             group[:] = [*(other for other in group if not other.is_part_of(run)), run]
     return list(groups.values())
@@ -117,16 +124,25 @@ def _read_settings(path: Path) -> dict[str, Any] | None:
     try:
         config = yaml.safe_load(path.read_bytes())
         name = config["model"]["class_path"].replace(":", ".").rpartition(".")[2]
-        options, trainer = config["model"]["init_args"], config.get("trainer", {})
+        options, trainer = without_secrets(config["model"]["init_args"]), config.get("trainer", {})
     except (OSError, yaml.YAMLError, LookupError, TypeError):
         return None  # Another program's run is drawn by itself.
     return {
         "model": name.removesuffix("Module") or name,
+        "class_path": config["model"]["class_path"],
+        "eval_env_kwargs": {},
         **{key: value for key, value in options.items() if key not in _OBSERVING_OPTIONS},
         "precision": str(trainer.get("precision") or 32).removesuffix("-true"),
         "devices": trainer.get("devices", 1),
         "num_nodes": trainer.get("num_nodes", 1),
     }
+
+
+def _read_identity(folder: Path, settings: dict[str, Any]) -> str:
+    """A run that does not say which objects it had is like no other."""
+    if (folder / IDENTITY).is_file():
+        return (folder / IDENTITY).read_text()
+    return str(folder.resolve()) if is_unsaved(settings) else ""
 
 
 def _read_points(folder: Path) -> dict[str, np.ndarray]:

@@ -36,12 +36,12 @@ def video_file(path: Path, rate: float) -> Iterator[Show]:
                 yield show
             return
         # A GIF's palette depends on all frames, so they wait on disk.
-        frames, palette = draft.with_name("frames.mp4"), draft.with_name("palette.png")
-        with _encoder(frames, rate, _LOSSLESS) as show:
+        folder, frames, palette = draft.parent, "frames.mp4", "palette.png"
+        with _encoder(folder / frames, rate, _LOSSLESS) as show:
             yield show
-        _finish(_ffmpeg("-i", frames, "-vf", "palettegen", palette))
+        _finish(_ffmpeg(folder, "-i", frames, "-vf", "palettegen", palette))
         paint = f"fps={min(rate, _MAX_GIF_RATE)}[v];[v][1:v]paletteuse=dither=none"
-        _finish(_ffmpeg("-i", frames, "-i", palette, "-lavfi", paint, draft))
+        _finish(_ffmpeg(folder, "-i", frames, "-i", palette, "-lavfi", paint, draft.name))
 
 
 @contextlib.contextmanager
@@ -84,7 +84,8 @@ def _encoder(path: Path, rate: float, codec: tuple[str, ...]) -> Iterator[Show]:
         if process is None:
             shape = picture.shape
             raw = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{shape[1]}x{shape[0]}")
-            process = cleanup.enter_context(_ffmpeg(*raw, "-r", rate, "-i", "-", *codec, path))
+            arguments = (*raw, "-r", rate, "-i", "-", *codec, path.name)
+            process = cleanup.enter_context(_ffmpeg(path.parent, *arguments))
         if picture.shape != shape:
             raise EnvError(f"The pictures changed their size, from {shape} to {picture.shape}.")
         assert process.stdin
@@ -99,11 +100,13 @@ def _encoder(path: Path, rate: float, codec: tuple[str, ...]) -> Iterator[Show]:
         _finish(process)
 
 
-def _ffmpeg(*arguments: object) -> subprocess.Popen[bytes]:
+def _ffmpeg(folder: Path, *arguments: object) -> subprocess.Popen[bytes]:
+    """It works inside `folder`, since it would read a `%d` in a path as a pattern."""
     import imageio_ffmpeg
 
     return subprocess.Popen(
         [imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", *map(str, arguments)],
+        cwd=folder,
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )

@@ -11,7 +11,7 @@ import yaml
 from rl_lightning.checkpoints.file import atomic_write
 from rl_lightning.errors import OptionError
 
-_SETTINGS = "study.yaml"
+SETTINGS = "study.yaml"
 
 
 def write_yaml(path: Path, data: Mapping[str, Any], comment: str = "") -> None:
@@ -32,7 +32,7 @@ def claimed(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
     except OSError as error:
         raise OptionError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
-        path = folder / _SETTINGS
+        path = folder / SETTINGS
         if not path.exists():
             write_yaml(path, settings)
         elif names := _differences(

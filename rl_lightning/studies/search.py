@@ -60,21 +60,21 @@ class Search:
     def finished(self) -> list[FrozenTrial]:
         return self.open().get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED))
 
-    def requeue_interrupted(self) -> int:
-        """Only for the holder of the folder's lock. Returns how many trials the study has had."""
+    def give_up_interrupted(self) -> None:
+        """Only for the holder of the folder's lock. The sampler and the pruner then ignore them."""
         study = self.open()
         for trial in study.get_trials(states=(TrialState.RUNNING,)):
-            study.enqueue_trial(trial.params)
             study.tell(trial.number, state=TrialState.FAIL)
-        return len(study.trials)
 
-    def run_trial(self, sampler_seed: int) -> FrozenTrial:
-        study = self.open(sampler_seed)
+    def run_trial(self, number: int) -> FrozenTrial:
+        """Its options and its seeds follow from `number` and the trials that have finished."""
+        study = self.open(number)
         trial = study.ask()
+        trial.set_user_attr("number", number)
         options = self.space.suggest(trial)
         trial.set_user_attr("options", options)
         try:
-            return study.tell(trial, self._value(trial, options))
+            return study.tell(trial, self._value(trial, number, options))
         except (optuna.TrialPruned, DivergenceError, OptionError) as reason:
             trial.set_user_attr("reason", str(reason))
             return study.tell(trial, state=TrialState.PRUNED)
@@ -94,11 +94,11 @@ class Search:
             return result.score
         return result.seconds if result.solved else 2 * UNSOLVED - min(result.score, UNSOLVED)
 
-    def _value(self, trial: optuna.Trial, options: dict[str, Any]) -> float:
+    def _value(self, trial: optuna.Trial, number: int, options: dict[str, Any]) -> float:
         """Each trial has seeds of its own, so that no setting wins by suiting one seed."""
         values = []
         for index in range(self.seeds):
-            seed = (self.first_seed + trial.number * _SEEDS_PER_TRIAL + index) % 2**32
+            seed = (self.first_seed + number * _SEEDS_PER_TRIAL + index) % 2**32
             watch = self._watcher(trial, index) if self.pruning else None
             values.append(self.measure(self.run(options, seed, watch)))
         return statistics.fmean(values)

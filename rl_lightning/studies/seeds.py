@@ -12,13 +12,14 @@ from rl_lightning.errors import DivergenceError, OptionError, require_count
 from rl_lightning.launch.settings import Config, Settings
 from rl_lightning.reports.output import PathLike, staged
 from rl_lightning.studies.folders import claimed
-from rl_lightning.studies.parallel import as_they_finish, count_jobs
+from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.statistics import Estimate
 from rl_lightning.studies.training import Result, prepare, train_and_score
 from rl_lightning.training.run_folder import make_numbered_folder
 from rl_lightning.training.summary import shown
 
 MAX_SEEDS = 1000
+_SCORES = "scores.csv"
 
 
 class SeedsReport(NamedTuple):
@@ -48,8 +49,8 @@ def train_seeds(
         options: The module's, in place of the config's.
     """
     require_count("seeds", seeds, most=MAX_SEEDS)
-    jobs = min(count_jobs(jobs), seeds)
-    settings, _, first, root = prepare(config, options, episodes)
+    settings, _, first, root, identity = task = prepare(config, options, episodes)
+    jobs = min(task.count_jobs(jobs), seeds)
     require_count("The last seed", first + seeds - 1, least=0)
     try:
         folder = Path(output or make_numbered_folder(root / "lightning_logs", "seeds")).expanduser()
@@ -57,19 +58,21 @@ def train_seeds(
         raise OptionError(f"Cannot make a folder in {root}: {error.strerror}.") from None
 
     runs = []
-    with claimed(folder, settings.to_config()):
+    with claimed(folder, identity):
         say(f"Training {seeds} seed(s), {jobs} at a time, in {shown(folder)}.")
         say(f"If stopped, go on with --output {shlex.quote(shown(folder))}.")
+        wanted, rows = range(first, first + seeds), _read_scores(folder / _SCORES)
+        unlike = [seed for seed, row in rows.items() if row.get("episodes") != str(episodes)]
         tasks = [
             functools.partial(_train, settings, seed, folder / f"seed_{seed}", episodes)
-            for seed in range(first, first + seeds)
+            for seed in sorted({*wanted, *unlike})
         ]
         for run in as_they_finish(tasks, jobs, settings.options.get("env")):
             runs.append(run)
             say(_describe(run))
-        runs.sort()
-        _write_scores(folder / "scores.csv", runs)
+        _write_scores(folder / _SCORES, rows, runs)
 
+    runs = sorted(run for run in runs if run.seed in wanted)
     report = SeedsReport(Estimate.of([run.score for run in runs]), runs, folder)
     say(f"Interquartile mean over {seeds} seed(s), {episodes} episodes each: {report.score}")
     say(f"  Curves: python -m rl_lightning plot {shlex.quote(shown(folder))}")
@@ -80,7 +83,7 @@ def _train(settings: Settings, seed: int, root: Path, episodes: int) -> Result:
     try:
         return train_and_score(settings, seed, root, episodes)
     except DivergenceError:  # It counts as the worst of all, and does not end the others.
-        return Result(seed, -math.inf, 0, math.nan, False, None)
+        return Result(seed, -math.inf, 0, math.nan, False, None, episodes)
 
 
 def _describe(run: Result) -> str:
@@ -90,10 +93,13 @@ def _describe(run: Result) -> str:
     return f"Seed {run.seed}: {run.score:.4g} after {run.steps:,} steps ({time})."
 
 
-def _write_scores(path: Path, runs: list[Result]) -> None:
-    """Rows of earlier calls stay, and a run that had finished then keeps its time."""
-    earlier = csv.DictReader(path.read_text("utf-8").splitlines() if path.exists() else [])
-    rows: dict[int, dict[str, Any]] = {int(row["seed"]): row for row in earlier}
+def _read_scores(path: Path) -> dict[int, dict[str, Any]]:
+    rows = csv.DictReader(path.read_text("utf-8").splitlines() if path.exists() else [])
+    return {int(row["seed"]): row for row in rows}
+
+
+def _write_scores(path: Path, rows: dict[int, dict[str, Any]], runs: list[Result]) -> None:
+    """`rows` of earlier calls stay, and a run that had finished then keeps its time."""
     for run in runs:
         old = rows.get(run.seed, {})
         kept = {"seconds": old["seconds"]} if old.get("steps") == str(run.steps) else {}

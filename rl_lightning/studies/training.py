@@ -18,7 +18,9 @@ from rl_lightning.algorithms.base import RLModule
 from rl_lightning.errors import OptionError, require_count
 from rl_lightning.launch.lightning_cli import RLCLI, quiet_lightning
 from rl_lightning.launch.settings import Config, Settings
+from rl_lightning.studies.parallel import count_jobs
 from rl_lightning.training.run_folder import BEST, LAST
+from rl_lightning.user_code import identify
 
 Objective = Literal["score", "time"]
 Watcher = Callable[[RLModule, float], None]
@@ -37,6 +39,8 @@ class Result(NamedTuple):
     solved: bool
     """An evaluation reached `reward_threshold`."""
     folder: Path | None
+    episodes: int
+    """Behind the score."""
 
 
 class Task(NamedTuple):
@@ -46,6 +50,17 @@ class Task(NamedTuple):
     module: RLModule
     first_seed: int
     root: Path
+    identity: dict[str, Any]
+    """The config, and digests of the Python objects that it can only describe."""
+
+    def count_jobs(self, jobs: int | None) -> int:
+        """An environment that cannot be copied stays in this process."""
+        sources = self.module.env_source, self.module.eval_source
+        if not any(source.is_users_instance for source in sources):
+            return count_jobs(jobs)
+        if jobs not in (None, 1):
+            raise OptionError("jobs must be 1 for this environment. For more, give env a function.")
+        return 1
 
 
 def prepare(config: Config, options: dict[str, Any], episodes: int) -> Task:
@@ -58,6 +73,7 @@ def prepare(config: Config, options: dict[str, Any], episodes: int) -> Task:
             "ckpt_path resumes one run. To start all from its weights, use init_from."
         )
     settings.seed = (settings.seed or 0) if first_seed is None else first_seed
+    objects = identify(settings.options)
     with quiet_lightning():
         cli = RLCLI(settings)
         if cli.build_trainer().world_size > 1:
@@ -66,7 +82,8 @@ def prepare(config: Config, options: dict[str, Any], episodes: int) -> Task:
     root = Path(chosen.get("default_root_dir") or "").expanduser()
     trainer = {name: value for name, value in chosen.items() if name not in _IGNORED}
     plain = dataclasses.replace(settings, trainer=trainer, other_flags=[])
-    return Task(plain, cli.model, settings.seed, root)
+    identity = plain.to_config() | ({"objects": objects} if objects else {})
+    return Task(plain, cli.model, settings.seed, root, identity)
 
 
 def train_and_score(
@@ -93,7 +110,7 @@ def train_and_score(
     threshold, last = model.options.reward_threshold, model.progress.last_evaluation
     solved = threshold is not None and last is not None and last >= threshold
     seconds = math.nan if earlier else stopwatch.seconds
-    return Result(seed, score, model.num_timesteps, seconds, solved, folder)
+    return Result(seed, score, model.num_timesteps, seconds, solved, folder, episodes)
 
 
 def _loggers_in(root: Path, loggers: list[Logger]) -> list[Logger]:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import re
-import secrets
 import shlex
 import shutil
 import typing
@@ -19,9 +18,10 @@ from rl_lightning import user_code
 from rl_lightning.console import say
 from rl_lightning.errors import DivergenceError, OptionError, require_count, require_extra
 from rl_lightning.launch.settings import Config, Settings
-from rl_lightning.reports.output import PathLike, checked_path
-from rl_lightning.studies.folders import claimed, write_yaml
-from rl_lightning.studies.parallel import as_they_finish, count_jobs
+from rl_lightning.redaction import without_secrets
+from rl_lightning.reports.output import PathLike, checked_path, refuse_overwriting
+from rl_lightning.studies.folders import SETTINGS, claimed, write_yaml
+from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.space import Space
 from rl_lightning.studies.statistics import Estimate
 from rl_lightning.studies.training import Objective, Task, prepare
@@ -91,18 +91,21 @@ def tune(
     require_count("confirm_seeds", confirm_seeds, least=0, most=1000)
     if objective not in typing.get_args(Objective):
         raise OptionError(f"objective must be score or time, not {objective!r}.")
-    jobs = count_jobs(jobs)
     path = None if output is None else checked_path(output, (".yaml", ".yml"))
     task = prepare(config, options, episodes)
-    if path is not None and path.resolve() in task.settings.files:
-        raise OptionError(f"The output {path} is the starting config. Name another file.")
+    jobs = task.count_jobs(jobs)
     if objective == "time":
         task.settings.options["reward_threshold"] = _threshold(task)
     checked = Space(space, task.settings, task.module)
 
-    identity = task.settings.to_config() | {"space": checked.to_data(), "objective": objective}
+    identity = task.identity | task.settings.to_config()
+    identity |= {"space": without_secrets(checked.to_data()), "objective": objective}
     identity |= {"first_seed": task.first_seed, "seeds": seeds, "episodes": episodes}
     folder = Path(study).expanduser() if study else task.root / "tuning" / _name(task, identity)
+    path = path or folder / "best.yaml"
+    refuse_overwriting(path, [*task.settings.files, space])
+    if path.resolve() == (folder / SETTINGS).resolve():
+        raise OptionError(f"The output {path} is the study's own record. Name another file.")
     search = Search(
         folder, task.settings, checked, objective, task.first_seed, seeds, episodes, pruning
     )
@@ -113,7 +116,7 @@ def tune(
         finally:
             shutil.rmtree(folder / SCRATCH, ignore_errors=True)
 
-    path, winner = path or folder / "best.yaml", finalists[0]
+    winner = finalists[0]
     verdict = f"{winner.name}: {_summary(winner.values, objective)}"
     write_yaml(path, Settings.of(task.settings, winner.options).to_config(), verdict)
     say(f"Winner: {winner.name.lower()}. {_listed(winner.options)}")
@@ -140,15 +143,13 @@ def _name(task: Task, identity: Mapping[str, Any]) -> str:
     algorithm = type(task.module).__name__.removesuffix("Module")
     words = re.findall(r"[a-z0-9]+", f"{algorithm} {task.module.plain_options['env']}".lower())
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    if user_code.is_unsaved(
-        identity
-    ):  # Two lambdas look alike, so no earlier study is known to fit.
-        digest = secrets.token_hex()
     return f"{'-'.join(words)[:60]}-{digest[:8]}"
 
 
 def _run_trials(search: "Search", trials: int, jobs: int) -> None:
-    started, done = search.requeue_interrupted(), len(search.finished())
+    search.give_up_interrupted()
+    taken = {number_of(trial) for trial in search.finished()}
+    done = len(taken)
     say(f"Study {shown(search.folder)}: {done} of {trials} trials done, {jobs} at a time.")
     how = (
         "name it as study"
@@ -156,7 +157,8 @@ def _run_trials(search: "Search", trials: int, jobs: int) -> None:
         else "run this again"
     )
     say(f"If stopped, {how} to go on.")
-    tasks = [functools.partial(search.run_trial, started + n) for n in range(trials - done)]
+    numbers = [number for number in range(trials) if number not in taken][: max(0, trials - done)]
+    tasks = [functools.partial(search.run_trial, number) for number in numbers]
     for trial in as_they_finish(tasks, jobs, search.settings.options.get("env")):
         done += 1
         if "reason" in trial.user_attrs:
@@ -164,7 +166,7 @@ def _run_trials(search: "Search", trials: int, jobs: int) -> None:
         else:
             outcome = f"{_summary([_value(trial, search)], search.objective)}."
         options = _listed(trial.user_attrs["options"])
-        say(f"[{done}/{trials}] Trial {trial.number}: {outcome} {options}")
+        say(f"[{done}/{trials}] Trial {number_of(trial)}: {outcome} {options}")
 
 
 def _confirm(search: "Search", seeds: int, jobs: int) -> list[Finalist]:
@@ -177,13 +179,13 @@ def _confirm(search: "Search", seeds: int, jobs: int) -> list[Finalist]:
     if not seeds:
         best = complete[0]
         return [
-            Finalist(f"Trial {best.number}", best.user_attrs["options"], [_value(best, search)])
+            Finalist(f"Trial {number_of(best)}", best.user_attrs["options"], [_value(best, search)])
         ]
 
     entrants: dict[str, dict[str, Any]] = {"The starting config": {}}
     for trial in complete:
         if len(entrants) <= _FINALISTS and trial.user_attrs["options"] not in entrants.values():
-            entrants[f"Trial {trial.number}"] = trial.user_attrs["options"]
+            entrants[f"Trial {number_of(trial)}"] = trial.user_attrs["options"]
     say(f"Confirming the best {len(entrants) - 1} and the starting config on {seeds} new seed(s).")
     study = search.open()
     keys = {name: [f"{name}, new seed {n}" for n in range(seeds)] for name in entrants}
@@ -217,6 +219,11 @@ def _try_again(
     if search.objective == "score":
         return key, result.score
     return key, result.seconds if result.solved else math.inf
+
+
+def number_of(trial: "FrozenTrial") -> int:
+    """Optuna's own numbers also count the trials that were interrupted."""
+    return trial.user_attrs.get("number", trial.number)
 
 
 def _value(trial: "FrozenTrial", search: "Search") -> float:

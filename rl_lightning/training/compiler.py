@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -48,11 +49,9 @@ def compile_programs(programs: Mapping[str, Program]) -> dict[str, Runner | Unco
                 cached = _cache_path(digest)
                 if not cached.is_file():
                     _wait_for_turn(cached, cleanup)
-                with contextlib.suppress(RuntimeError):  # A damaged build is made again.
-                    if cached.is_file():
-                        results[name] = inductor.load(cached, program.state)
-                        continue
-                builds[name] = _Build(program, cached, cleanup)
+                results[name] = _load(cached, program.state)
+                if isinstance(results[name], Uncompilable):  # It is missing or damaged.
+                    builds[name] = _Build(program, cached, cleanup)
             except Exception as error:  # Users' code can fail to trace in any way, yet run eagerly.
                 results[name] = Uncompilable.from_error(error)
         if builds:
@@ -106,7 +105,18 @@ class _Build:
             self._cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._cached.parent) as staging:
                 os.replace(shutil.copy(self._package, staging), self._cached)
-        return inductor.load(self._package, self._state)
+        return _load(self._package, self._state)
+
+
+def _load(package: Path, state: list[torch.Tensor]) -> Runner | Uncompilable:
+    try:
+        with zipfile.ZipFile(package) as archive:  # The loader itself skips the checksums.
+            if archive.testzip() is not None:
+                return Uncompilable("the build is damaged")
+        return inductor.load(package, state)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0][:200]
+        return Uncompilable(f"the build does not load ({first_line})")
 
 
 def _cache_path(digest: str) -> Path:

@@ -15,39 +15,39 @@ from rl_lightning.experience.collector import Collector, Episode
 from rl_lightning.policies.policy import Policy
 from rl_lightning.ranks import Ranks
 from rl_lightning.training.acceleration import CALLS_WORTH_A_TRACE, quicken
+from rl_lightning.training.environments import EvaluationEnvs
 
 
 class Evaluator:
     def __init__(
         self,
         policy: Policy,
-        open_envs: Callable[[int], EnvBatch],
+        envs: EvaluationEnvs,
         ranks: Ranks,
         *,
-        n_episodes: int,
-        n_envs: int,
+        share: int,
         greedy: bool,
         step_limit: float,
         may_trace: bool,
     ) -> None:
+        """`share` is how many of the episodes this rank plays."""
         self._policy = policy
-        self._open_envs = open_envs
+        self._envs = envs
         self._ranks = ranks
-        self._share = len(range(ranks.index, n_episodes, ranks.count))
-        self._n_envs = min(n_envs, self._share)
+        self._share = share
         self._greedy = greedy
         self._step_limit = step_limit
         self._may_trace = may_trace
-        self._actor: Actor
-        self._envs: EnvBatch | None = None
+        self._actor: Actor | None = None
         self._has_reported_cut = False
         self._steps = 0
 
     def play(self, source: np.random.Generator) -> list[Episode]:
         """The episodes of all ranks."""
-        # Environments may draw on the global generators, which training also depends on.
-        with seeding.globals_restored():
-            own = self._play_share(source) if self._share else []
+        own = []
+        if self._share:
+            with self._envs.held() as envs:
+                own = self._play_share(envs, source)
         episodes = [episode for share in self._ranks.gather(own) for episode in share]
         if not self._has_reported_cut and any(episode.cut for episode in episodes):
             self._has_reported_cut = True
@@ -57,26 +57,20 @@ class Evaluator:
             )
         return episodes
 
-    def close(self) -> None:
-        if self._envs is not None:
-            self._envs.close()
-            self._envs = None
-
-    def _play_share(self, source: np.random.Generator) -> list[Episode]:
+    def _play_share(self, envs: EnvBatch, source: np.random.Generator) -> list[Episode]:
         seeding.seed_host_globals(source)
-        if self._envs is None:
-            with seeding.globals_restored():
-                self._envs = self._open_envs(self._n_envs)
-                self._actor = Actor(self._policy, self._envs.size)
-        collector = Collector(self._policy.layout, self._envs.size, source, "evaluation")
-        collector.attach(self._envs)
+        actor = self._actor = self._actor or Actor(self._policy, envs.size)
+        collector = Collector(self._policy.layout, envs.size, source, "evaluation")
+        collector.attach(envs)
+        before = envs.snapshots(with_attributes=False)
         (noise,) = source.spawn(1)  # Or the length of one episode would change the next one's seed.
-        act = evaluating(self._actor, None if self._greedy else noise)
+        act = evaluating(actor, None if self._greedy else noise)
         for _ in collector.play_episodes(self._share, act, self._step_limit):
             self._steps += 1
             if self._steps == CALLS_WORTH_A_TRACE and self._may_trace:
                 with seeding.globals_restored():
-                    quicken(self._actor)
+                    quicken(actor)
+        envs.restore(before, "now")  # The next evaluation plays the same episodes.
         return collector.finished
 
 

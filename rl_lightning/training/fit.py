@@ -12,17 +12,20 @@ from rl_lightning import seeding
 from rl_lightning.checkpoints.file import SECTION, read_checkpoint
 from rl_lightning.checkpoints.policy import policy_weights
 from rl_lightning.console import say
-from rl_lightning.errors import EnvError
+from rl_lightning.errors import EnvError, OptionError
 from rl_lightning.experience.collector import Episode
 from rl_lightning.experience.stream import ExperienceStream, LearningSignal
+from rl_lightning.memory import require_memory
+from rl_lightning.policies.networks import TRAINING_BYTES_PER_UNIT
 from rl_lightning.training import lightning_internals, resume, summary, trainer_setup
 from rl_lightning.training.clips import ClipWriter
 from rl_lightning.training.curves import CurveWriter
+from rl_lightning.training.environments import TrainingEnvs
 from rl_lightning.training.learner import Learner
 from rl_lightning.training.pacing import Pacing, default_eval_freq, default_log_freq
 from rl_lightning.training.run_folder import RunFolder, folder_of
 from rl_lightning.training.saving import RunCheckpoints
-from rl_lightning.training.session import NO_SPARE_ENVS, Session
+from rl_lightning.training.session import Session
 from rl_lightning.training.stopping import BlockEnd
 
 if TYPE_CHECKING:
@@ -56,6 +59,8 @@ class Fit(Session):
         self._folder: RunFolder | None = None
         self._clips: ClipWriter | None = None
         self._changes: dict[str, Any] = {}
+        self._scores_differently = False
+        self._alone = ""
         self._resumed_at: int | None = None
         self._generators: dict[str, Any] | None = None
         self._began = time.monotonic()
@@ -65,9 +70,7 @@ class Fit(Session):
     def prepare(self) -> None:
         super().prepare()
         module, trainer = self.module, self.trainer
-        if self.pacing.evaluates and not module.eval_source.has_spares:
-            say(f"Evaluation is off, because {NO_SPARE_ENVS}.")
-            self.pacing.evaluates = False
+        self._check_task()
         if module.options.init_from and not self.checkpoint_path and not self.progress.timesteps:
             donor = read_checkpoint(module.options.init_from)
             resume.check_same_network(module, donor, module.options.init_from)
@@ -87,25 +90,44 @@ class Fit(Session):
         )
         self.state.settings.setdefault("trainer", trainer_setup.settings_that_matter(trainer))
         saves = trainer.checkpoint_callbacks and not trainer.fast_dev_run
-        savers = [RunCheckpoints(self.pacing)] if saves else []
+        savers = [RunCheckpoints(self.pacing, self._scores_differently)] if saves else []
         trainer_setup.install_callbacks(trainer, [*own_callbacks, self._block_end, *savers])
         if trainer.is_global_zero and (savers or trainer.loggers) and not trainer.fast_dev_run:
+            earlier = self.state.folder
+            if self.pacing.finished and not self.checkpoint_path and earlier and earlier.is_dir():
+                self._own(RunFolder.reopen(earlier))  # A new one would stay empty.
             if self._folder is None:
                 self._own(RunFolder.create(trainer, self.state.run_id))
             assert self._folder is not None
             if self._folder.is_new or not self.state.run_id:
                 self.state.run_id = secrets.token_hex(8)
             self._folder.direct_loggers(trainer, self._resumed_at)
-            self._folder.label(self.state.run_id, resume.run_config(module))
+            self._folder.label(self.state.run_id, resume.run_config(module), module.identity)
+
+    def _check_task(self) -> None:
+        """Environments are tried now, while none of the run's own are open."""
+        module = self.module
+        source, rows = module.env_source, module.workload().rows
+        size = TRAINING_BYTES_PER_UNIT * rows * sum(module.policy.hidden_sizes)
+        require_memory(size, f"An update of {rows:,} rows", "Lower batch_size or net_arch.")
+        with seeding.globals_restored():
+            source.require_instances(module.n_envs)
+            if self.pacing.evaluates or module.options.video_freq or self.trainer.world_size > 1:
+                self._alone = source.habits.alone
+            if self.pacing.evaluates and (self._alone or module.options.n_eval_episodes > 1):
+                _ = module.eval_source.habits
+        if self._alone and module.options.video_freq:
+            raise OptionError(f"video_freq needs an environment of its own, but {self._alone}.")
 
     def check_checkpoint(self, path: Path) -> None:
         checkpoint = read_checkpoint(path)
         resume.check_resumable(self.module, checkpoint, path)
         section = checkpoint[SECTION]
         self._changes = resume.changed_options(self.module, checkpoint)
+        self._scores_differently = resume.scores_differently(self._changes)
         self.state.settings["seed_everything"] = section["settings"].get("seed_everything")
         self.state.run_id = ""
-        if self.trainer.is_global_zero and (folder := folder_of(path, section["run_id"])):
+        if self.trainer.is_global_zero and (folder := folder_of(path, section)):
             self._own(RunFolder.reopen(folder))
             self.state.run_id = section["run_id"]
             # Until the lock was ours, another process could have saved again.
@@ -136,8 +158,23 @@ class Fit(Session):
     ) -> None:
         assert self.checkpoint_path is not None
         self._generators = resume.restore_run(self.module, checkpoint, self.checkpoint_path)
+        if self._scores_differently and not self.pacing.budget_spent:
+            self.progress.best_evaluation = self.progress.last_evaluation = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, state = self.module, self.state
+        if not self.checkpoint_path:
+            self.progress.scheduled_rates = [
+                each["lr"] for each in trainer.optimizers[0].param_groups
+            ]
+        if not self.checkpoint_path and (state.ranks.index or not self.progress.timesteps):
+            # Each rank gets its own, and nothing that was drawn since the module was built counts.
+            own = seeding.stream(state.seed, seeding.Purpose.GLOBAL, state.ranks.index)
+            seeding.seed_host_globals(own)
+        self._training = TrainingEnvs(
+            module.env_source, state, whole_episodes=module.plays_whole_episodes
+        )
+        self.cleanup.callback(module.stream.detach)
         lightning_internals.set_step_counters(trainer, self.progress)
         lightning_internals.set_epoch(trainer, self.progress.epochs)
         if self.pacing.finished and not self.pacing.evaluation_due():
@@ -152,16 +189,11 @@ class Fit(Session):
         self.curves.restart_clock()
 
     def _start_training(self) -> None:
-        module, stream, options = self.module, self.module.stream, self.module.options
+        module, ranks = self.module, self.state.ranks
+        assert self._training is not None
         self._block_began = self.progress.timesteps
-        envs = module.env_source.open(
-            module.n_envs, options.n_workers, whole_episodes=module.plays_whole_episodes
-        )
-        self.cleanup.callback(stream.detach)
-        lost = stream.attach(envs)
-        if self.state.replay is not None:
-            self.state.replay.cut(lost)
-        say(summary.opening(module, self._changes, sum(self.state.ranks.gather(len(lost)))))
+        recoveries = ranks.gather(self._training.open())
+        say(summary.opening(module, self._changes, recoveries, self._alone))
         self.learner = Learner(module, self.curves)
         self.cleanup.callback(self.learner.engine.close)
         if "learning_rate" in self._changes:
@@ -169,9 +201,6 @@ class Fit(Session):
 
         if self._generators is not None:
             seeding.restore_global_state(self._generators, module.device)
-        elif self.state.ranks.index > 0:  # `seed_everything` gave every rank the same streams.
-            own = seeding.stream(self.state.seed, seeding.Purpose.GLOBAL, self.state.ranks.index)
-            seeding.seed_host_globals(own)
         if self.pacing.evaluation_due():  # The checkpoint fell between a block and its evaluation.
             lightning_internals.validate_now(self.trainer)
 
@@ -191,7 +220,7 @@ class Fit(Session):
         lightning_internals.open_log_gate(trainer, self.pacing.log_due)
         if self.pacing.log_due:
             settings = self.module.scheduled_values()
-            self.curves.log_point({"learning_rate": self.learner.learning_rate, **settings})
+            self.curves.log_point({**settings, "learning_rate": self.learner.learning_rate})
         if self.pacing.epoch_over or trainer.fast_dev_run:
             progress.epoch_ended_at = progress.timesteps
             progress.epochs += 1
@@ -216,10 +245,16 @@ class Fit(Session):
 
     # After the last block.
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        try:
+            self.module.stream.collector.remember()  # For a later save, or a second Trainer.
+        finally:
+            super().teardown(trainer, pl_module, stage)
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         unseen = sorted(set(self.module.options.info_keys) - self.curves.info_keys_seen)
         if unseen and self._has_started:
-            say(f"info_keys that were never in info at an episode's end: {', '.join(unseen)}.")
+            say(f"info_keys that were never in info: {', '.join(unseen)}.")
         seconds = time.monotonic() - self._began
         say(summary.closing(self.module, self.pacing, seconds, self._block_end.signal))
         if self._block_end.signal is not None:

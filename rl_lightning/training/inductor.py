@@ -59,7 +59,8 @@ def inspect(program: Program) -> tuple[str, Program]:
         raise Uncompilable("it draws random numbers")
     lines = [*recorder.lines, recorder.describe(outputs), str(program.any_rows)]
     # These files decide how those operations are built.
-    sources = Path(__file__).read_bytes() + Path(one_hots.__file__).read_bytes()
+    homes = {__name__, one_hots.__name__, *(rewrite.__module__ for rewrite in _REWRITES.values())}
+    sources = b"".join(Path(str(sys.modules[name].__file__)).read_bytes() for name in sorted(homes))
     digest = hashlib.sha256("\n".join(lines).encode() + sources).hexdigest()
     return digest, program.keeping(recorder.used)
 

@@ -38,6 +38,7 @@ class Learner:
     def set_learning_rate(self, rate: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
+        self._progress.scheduled_rates = [rate] * len(self._optimizer.param_groups)
 
     def update(self, batch: Any) -> Update:
         if not self._has_compiled:
@@ -45,7 +46,7 @@ class Learner:
         if self._scheduled_at != self._progress.timesteps:
             self._scheduled_at = self._progress.timesteps
             if (rate := self._module.advance_schedules().get("learning_rate")) is not None:
-                self.set_learning_rate(rate)
+                self._follow_schedule(rate)
         update = self.engine.update(batch)
         self._progress.updates += update.applied
         return update
@@ -60,6 +61,15 @@ class Learner:
                 "learning_rate, or normalize_rewards."
             )
         return reports, count
+
+    def _follow_schedule(self, rate: float) -> None:
+        """A rate that a callback has set stays as it is."""
+        scheduled = self._progress.scheduled_rates
+        for place, group in enumerate(self._optimizer.param_groups):
+            if place == len(scheduled):  # A group that was added during the run.
+                scheduled.append(group["lr"])
+            if group["lr"] == scheduled[place]:
+                group["lr"] = scheduled[place] = rate
 
     def _compile(self) -> None:
         """On a CPU it waits for the first update, so a faulty environment fails without a build."""

@@ -162,6 +162,11 @@ def close_logger(logger: FolderLogger) -> None:
         logger._experiment = None
 
 
+def cluster_environment(trainer: Trainer) -> object:
+    """A strategy for one device does not publish it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
 def kill_launched_ranks(trainer: Trainer) -> None:
     """After a failure, the other ranks would wait for this one for half an hour."""
     if isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher):

@@ -14,7 +14,8 @@ from rl_lightning.checkpoints.file import SECTION, PathLike
 from rl_lightning.checkpoints.policy import describe_policy, policy_weights
 from rl_lightning.checkpoints.trust import ALGORITHMS
 from rl_lightning.errors import CheckpointError
-from rl_lightning.policies.policy import NETWORK_OPTIONS
+from rl_lightning.policies.policy import NETWORK_OPTIONS, is_origin
+from rl_lightning.redaction import LOCAL_PATH, without_paths, without_secrets
 from rl_lightning.training.saving import ATTACHMENTS
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ Changes = dict[str, tuple[Any, Any]]
 """For each name, the saved and the present value."""
 
 _NETWORK_FIELDS = (*NETWORK_OPTIONS, "dueling", "noisy", "n_quantiles", "critic", "memory_size")
+_SCORING_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_deterministic", "max_eval_episode_steps")
 
 
 def class_path(module: "RLModule") -> str:
@@ -40,7 +42,7 @@ def run_config(module: "RLModule") -> dict[str, Any]:
         "class_path": class_path(module),
         "init_args": module.plain_options if module.own_arguments is None else module.own_arguments,
     }
-    return {**module.run_state.settings, "model": model}
+    return {**without_secrets(module.run_state.settings), "model": model}
 
 
 def add_run(module: "RLModule", checkpoint: Checkpoint) -> None:
@@ -55,10 +57,20 @@ def add_run(module: "RLModule", checkpoint: Checkpoint) -> None:
         "own_arguments": module.own_arguments,
         "algorithm": algorithm_of(module),
         "run_id": state.run_id,
-        "settings": state.settings,
+        "folder": state.folder and str(state.folder),
+        "settings": without_secrets(state.settings),
         "policy": describe_policy(module.policy),
         "progress": dataclasses.asdict(state.progress),
     }
+    if "optimizer_states" not in checkpoint:  # Only a policy: the file that people share.
+        section.update(
+            folder=None, settings={"seed_everything": state.settings.get("seed_everything")}
+        )
+        checkpoint[SECTION] = without_paths(section)
+        checkpoint["hyper_parameters"] = without_paths(module.plain_options)
+        for options in (checkpoint["hyper_parameters"], checkpoint[SECTION]["own_arguments"] or {}):
+            if options.get("init_from"):
+                options["init_from"] = None
     if "optimizer_states" not in checkpoint or not state.is_resumable:
         return
     section["resume"] = {
@@ -115,6 +127,11 @@ def changed_options(module: "RLModule", checkpoint: Checkpoint) -> Changes:
     return _differences(checkpoint["hyper_parameters"], module.plain_options)
 
 
+def scores_differently(changes: Changes) -> bool:
+    """Whether evaluations after these changes cannot be compared with those before."""
+    return bool(_certain(changes, _SCORING_OPTIONS))
+
+
 def check_resumable(module: "RLModule", checkpoint: Checkpoint, path: PathLike) -> None:
     section = checkpoint[SECTION]
     if "resume" not in section:
@@ -123,6 +140,7 @@ def check_resumable(module: "RLModule", checkpoint: Checkpoint, path: PathLike) 
             "Resume from last.ckpt, or start a new run from these weights with init_from."
         )
     _check_algorithm(module, checkpoint, path)
+    _check_statistics(module, checkpoint, path)
     saved_ranks, ranks = len(section["resume"]["ranks"]), module.trainer.world_size
     if saved_ranks != ranks:
         raise CheckpointError(
@@ -143,10 +161,11 @@ def check_same_network(module: "RLModule", checkpoint: Checkpoint, path: PathLik
     saved, own = checkpoint[SECTION]["policy"], describe_policy(module.policy)
     if saved["kind"] != own["kind"]:
         _check_algorithm(module, checkpoint, path)
+    _check_statistics(module, checkpoint, path)
     if changes := _certain(_differences(saved["spec"], own["spec"]), _NETWORK_FIELDS):
         raise CheckpointError(f"The weights in {path} do not allow a change of {_listed(changes)}.")
     saved_shapes, shapes = (
-        {name: tensor.shape for name, tensor in weights.items()}
+        {name: tensor.shape for name, tensor in weights.items() if not is_origin(name)}
         for weights in (policy_weights(checkpoint), module.policy.state_dict())
     )
     if saved_shapes != shapes:
@@ -164,7 +183,17 @@ def _check_algorithm(module: "RLModule", checkpoint: Checkpoint, path: PathLike)
         raise CheckpointError(f"{path} comes from a {saved}, not a {algorithm_of(module)}.")
 
 
+def _check_statistics(module: "RLModule", checkpoint: Checkpoint, path: PathLike) -> None:
+    is_wrapped = "normalize_observations" in module.env_source.normalizations
+    if is_wrapped and checkpoint[SECTION]["format_version"] == 1:
+        raise CheckpointError(
+            f"The policy in {path} learned behind NormalizeObservation, whose statistics format 1 "
+            "did not save, so it cannot act on this environment. load_policy still opens it."
+        )
+
+
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Changes:
+    saved = without_secrets(dict(saved))
     # By way of JSON, a tuple equals the list that a config made of it.
     return {
         name: (saved[name], value)
@@ -178,7 +207,8 @@ def _certain(changes: Changes, names: Iterable[str]) -> Changes:
     return {
         name: changes[name]
         for name in names
-        if name in changes and not user_code.is_unsaved(changes[name])
+        if name in changes
+        and not (user_code.is_unsaved(changes[name]) or LOCAL_PATH in repr(changes[name]))
     }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import json
 import re
 import shutil
 import warnings
@@ -13,17 +14,20 @@ from typing import Any, Self
 import filelock
 import yaml
 from lightning import Trainer
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning.checkpoints.file import atomic_write
 from rl_lightning.console import say
 from rl_lightning.errors import CheckpointError, OptionError
 from rl_lightning.reports.events import EVENT_FILES, drop_events_after
+from rl_lightning.reports.runs import IDENTITY
 from rl_lightning.training import lightning_internals
 from rl_lightning.training.lightning_internals import FolderLogger
 
 LAST = Path("checkpoints/last.ckpt")
 BEST = Path("checkpoints/best.ckpt")
+_REQUEUED = "hpc_ckpt_*.ckpt"  # What Lightning saves when SLURM takes a job's machine away.
 _RUN_ID = ".run_id"
 _WRITTEN_BY_A_RUN = (_RUN_ID, "config.yaml", "metrics.csv", "checkpoints/*")
 
@@ -86,7 +90,10 @@ class RunFolder:
             for events in self.path.glob(EVENT_FILES):
                 drop_events_after(events, resumed_at)
 
-    def label(self, run_id: str, config: Mapping[str, Any]) -> None:
+    def label(self, run_id: str, config: Mapping[str, Any], identity: Mapping[str, str]) -> None:
+        if identity:
+            with atomic_write(self.path / IDENTITY) as file:
+                file.write(json.dumps(identity).encode())
         with atomic_write(self.path / _RUN_ID) as file:
             file.write(run_id.encode())
         with atomic_write(self.path / "config.yaml") as file:
@@ -104,11 +111,16 @@ class RunFolder:
         self._lock.release()
 
 
-def folder_of(checkpoint: Path, run_id: str) -> Path | None:
+def folder_of(checkpoint: Path, section: Mapping[str, Any]) -> Path | None:
     """The run of which this is the latest checkpoint. Any other starts a new folder."""
     checkpoint = checkpoint.absolute()
-    folder = checkpoint.parent.parent.resolve()
-    return folder if checkpoint.parts[-2:] == LAST.parts and _belongs_to(folder, run_id) else None
+    if checkpoint.parts[-2:] == LAST.parts:
+        folder = checkpoint.parent.parent.resolve()
+    elif checkpoint.match(_REQUEUED) and section["folder"] and SLURMEnvironment.detect():
+        folder = Path(section["folder"]).resolve()
+    else:
+        return None
+    return folder if _belongs_to(folder, section["run_id"]) else None
 
 
 def _belongs_to(folder: Path, run_id: str) -> bool:

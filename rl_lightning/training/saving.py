@@ -67,8 +67,10 @@ def forget_savers(checkpoint: dict[str, Any]) -> None:
 class RunCheckpoints(ModelCheckpoint):
     """A `ModelCheckpoint` by type, so that `ckpt_path="best"` and `"last"` find its files."""
 
-    def __init__(self, pacing: Pacing) -> None:
+    def __init__(self, pacing: Pacing, scores_differently: bool = False) -> None:
+        """With `scores_differently`, an earlier best is no rival, and gets another name."""
         super().__init__(save_top_k=0)
+        self._scores_differently = scores_differently
         self._pacing = pacing
         self._score_on_disk = -math.inf
         self._saved_at = self._cost = 0.0
@@ -93,8 +95,11 @@ class RunCheckpoints(ModelCheckpoint):
                 target.write(self._carried_best.numpy().data)
         if trainer.is_global_zero and best.exists():
             # After a crash, the file can be ahead of the checkpoint that the run resumes from.
-            saved = file.read_checkpoint(best)
-            self._note_best(saved[file.SECTION]["progress"]["last_evaluation"])
+            saved = file.read_checkpoint(best)[file.SECTION]["progress"]
+            if self._scores_differently and not self._pacing.budget_spent:
+                best.replace(best.with_stem(f"best-at-{saved['timesteps']}"))
+            else:
+                self._note_best(saved["last_evaluation"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()

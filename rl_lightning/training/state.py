@@ -1,13 +1,13 @@
 """All of a run that is not weights. It outlives a Trainer, and `last.ckpt` holds it."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rl_lightning import seeding
+from rl_lightning.experience.calls import CallLog
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.replay import ReplayBuffer
 from rl_lightning.experience.stream import ExperienceStream
@@ -15,21 +15,17 @@ from rl_lightning.ranks import Ranks
 from rl_lightning.training.curves import TagMeans
 
 
-def _seed_setting() -> dict[str, Any]:
-    seed = os.environ.get("PL_GLOBAL_SEED")  # Where `seed_everything` leaves its argument.
-    return {} if seed is None else {"seed_everything": int(seed)}
-
-
 @dataclasses.dataclass
 class RunState:
-    seed: int = dataclasses.field(default_factory=seeding.draw_seed)
-    settings: dict[str, Any] = dataclasses.field(default_factory=_seed_setting)
+    seed: int
+    settings: dict[str, Any]
     """The parts of `config.yaml` beside the module's options."""
     progress: Progress = dataclasses.field(default_factory=Progress)
     curves: TagMeans = dataclasses.field(default_factory=TagMeans)
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
     stream: ExperienceStream | None = None
     replay: ReplayBuffer | None = None
+    evaluation_calls: CallLog = dataclasses.field(default_factory=CallLog)
     optimizer: torch.optim.Optimizer | None = None
     folder: Path | None = None
     run_id: str = ""
@@ -48,6 +44,7 @@ class RunState:
         return {
             "stream": self.stream.state_dict(),
             "replay": None if self.replay is None else self.replay.state_dict(),
+            "evaluation_calls": self.evaluation_calls.state_dict(),
             "generators": seeding.global_state(device),
         }
 
@@ -55,4 +52,5 @@ class RunState:
         """All but the replay, and the global generators, which wait for the environments."""
         assert self.stream is not None
         self.stream.load_state_dict(state["stream"])
+        self.evaluation_calls.load_state_dict(state["evaluation_calls"])
         self.settled_at = self.stream.collector.total_steps

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rl_lightning import user_code
-
 _ESSENTIAL_HOOKS = ("configure_callbacks", "on_save_checkpoint", "on_load_checkpoint")
 
 
@@ -16,14 +14,14 @@ def keep_essential_hooks(subclass: type, base: type) -> None:
     They do nothing when called a second time.
     """
     for name in _ESSENTIAL_HOOKS:
-        if name in vars(subclass):
-            setattr(subclass, name, _preceded(vars(subclass)[name], vars(base)[name]))
+        if (hook := getattr(subclass, name)) is not vars(base)[name]:  # Its own, or a mixin's.
+            setattr(subclass, name, _preceded(hook, vars(base)[name]))
 
 
 def own_arguments(
     cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any] | None:
-    """If a user wrote the class's `__init__`, its arguments by name, as plain data.
+    """If a user wrote the class's `__init__`, its arguments by name.
 
     Such a class may fix or derive options, so only these can build it again.
     """
@@ -33,8 +31,7 @@ def own_arguments(
     parameters = list(inspect.signature(init).parameters.values())[1:]
     # What `*args` passes on can only be the environment.
     names = ["env" if each.kind is each.VAR_POSITIONAL else each.name for each in parameters]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    return {name: user_code.describe_option(name, value) for name, value in given.items()}
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _preceded(hook: Callable[..., Any], first: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,12 +3,13 @@
 import os
 import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
+from rl_lightning.experience.collector import Recovery
 from rl_lightning.reports.events import EVENT_FILES
 from rl_lightning.training import resume
 from rl_lightning.training.pacing import Pacing
@@ -17,24 +18,38 @@ from rl_lightning.training.run_folder import BEST, LAST
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import RLModule
 
+_MOST_NAMES = 30
 
-def opening(module: "RLModule", changes: Mapping[str, Any], lost: int) -> str:
-    """`changes` are the options that differ from a resumed checkpoint's. `lost` counts the
-    environments whose episode in progress could not be restored."""
+
+def opening(
+    module: "RLModule", changes: Mapping[str, Any], recoveries: Sequence[Recovery], alone: str
+) -> str:
+    """`changes` are the options that differ from a resumed checkpoint's. `alone` is why the task
+    allows only one instance, if so."""
     env = module.plain_options["env"]
     ranks = f" on each of {module.ranks.count} ranks" if module.ranks.count > 1 else ""
     where = f"{module.n_envs} environment(s){ranks}, {module.device.type}"
     lines = [f"{type(module).__name__} on {env}: {where}."]
+    if alone:
+        lines.append(f"Training and evaluation take turns on one instance, because {alone}.")
+    if options := " and ".join(sorted(module.env_source.normalizations)):
+        lines.append(f"The policy does the work of the normalising wrappers, by {options}.")
     if module.num_timesteps:
         changed = "".join(f", {name}={new}" for name, (_, new) in changes.items())
         lines.append(f"Resuming at step {module.num_timesteps:,}{changed}.")
     if "total_timesteps" in changes and (values := module.scheduled_values()):
         now = ", ".join(f"{name} to {value:.3g}" for name, value in values.items())
         lines.append(f"Schedules now run over the new total_timesteps, which sets {now}.")
-    if lost:
+    if lost := sum(len(each.lost) for each in recoveries):
         lines.append(
             f"{lost} environment(s) could not replay the episode in progress, and start a new one. "
             "All else is restored, but the run will differ from an unbroken one."
+        )
+    names = {name for each in recoveries for name in each.changed}
+    if names := names.union(module.run_state.evaluation_calls.unsaved):
+        lines.append(
+            f"Not restored in the environments: {', '.join(sorted(names)[:_MOST_NAMES])}. If that "
+            "matters, give the class state_dict() and load_state_dict(state)."
         )
     return "\n".join(lines)
 

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning import Callback
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, RichModelSummary
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    Checkpoint,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelSummary,
+    RichModelSummary,
+)
 
 from rl_lightning.errors import OptionError
 
@@ -14,6 +21,11 @@ _DEFAULT_CALLBACKS = (ModelCheckpoint, ModelSummary, RichModelSummary)
 
 def check_settings(trainer: Any) -> None:
     """Refuses settings that would otherwise be ignored, or give wrong results."""
+    if any(isinstance(each, LearningRateFinder | BatchSizeFinder) for each in trainer.callbacks):
+        raise OptionError(
+            "The Tuner's lr_find and scale_batch_size judge by the loss, which says little about a "
+            "policy. Use tune, which judges by the return."
+        )
     if trainer.precision not in _PRECISIONS:
         raise OptionError(f"precision must be 32, bf16-mixed or 16-mixed, not {trainer.precision}.")
     if trainer.val_check_interval != 1.0 or trainer.check_val_every_n_epoch != 1:

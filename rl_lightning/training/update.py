@@ -67,7 +67,7 @@ class LightningUpdate:
         if self._max_grad_norm is not None:
             # Under 16-mixed, the gradients are unscaled only inside `step`.
             scale = 1.0 if self._scaler is None else self._scaler.get_scale()
-            torch.nn.utils.clip_grad_norm_(self.weights, self._max_grad_norm * scale, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.weights, self._max_grad_norm * scale)
         self._optimizer.step()
         return [report, *errors]
 

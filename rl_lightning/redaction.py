@@ -1,0 +1,95 @@
+"""What stays out of a run's files: keys, tokens and passwords, and in `best.ckpt` local paths."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rl_lightning.errors import OptionError
+
+SECRET = "<secret>"
+LOCAL_PATH = "<local path>"
+
+_SURE = re.compile(
+    r"(^|_)(pass(word|wd|phrase|code)?|pwd?|secrets?|credentials?|auth(ori[sz]ation)?|bearer|jwt"
+    r"|cookies?|(api|access|secret|private|licen[cs]e|auth)_?(keys?|token)|token)$|password"
+)
+_COUNT_OR_SYMBOL = re.compile(
+    r"(^|_)(n|num|max|per|use|pad|eos|bos|unk|sep|cls|mask|start|end|stop)_(token|pass|auth)$"
+)
+_WORD = re.compile(r"[a-z_./]{1,24}")
+_INSIDE_TEXT = re.compile(
+    r"://[^/\s@]*:[^/\s@]+@|://[^/\s@:]{16,}@|\bBearer \S"
+    r"|(^|[?&; ])(--)?[\w-]*(key|token|password|pwd|secret|sig(nature)?)=[^&;\s]",
+    re.IGNORECASE,
+)
+
+
+def is_secret(name: object, value: object) -> bool:
+    """By its name, such as `api_key`, or because it is an address with a password inside."""
+    if isinstance(value, str) and _INSIDE_TEXT.search(value):
+        return True
+    if isinstance(value, bool | float | None) or (isinstance(value, int) and value < 1000):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower()
+    if _SURE.search(words):
+        is_empty = isinstance(value, str | list | tuple | dict) and not value
+        return not (is_empty or _COUNT_OR_SYMBOL.search(words))
+    # Many a key, such as goal_key="desired_goal", only names an entry.
+    is_key = words.rpartition("_")[2] == "key" and isinstance(value, str)
+    return is_key and len(str(value)) > 5 and not _WORD.fullmatch(str(value))
+
+
+def without_secrets(data: Any, name: object = "") -> Any:
+    return _replaced(data, name, is_secret, SECRET)
+
+
+def without_paths(data: Any) -> Any:
+    return _replaced(data, "", _is_local_path, LOCAL_PATH)
+
+
+def require_nothing_withheld(data: Any, section: str) -> None:
+    """For settings that have come from a file. `section` begins their flags."""
+    for name, mark in withheld(data):
+        what = "a secret, which no file holds" if mark == SECRET else "a path on another machine"
+        raise OptionError(f"{name} is {what}. Give it again, as with --{section}.{name} VALUE.")
+
+
+def filled_in(data: Any, source: Any) -> Any:
+    """With what `source` has in the same place, wherever a value was left out."""
+    if isinstance(data, dict) and isinstance(source, dict):
+        return {key: filled_in(item, source.get(key, item)) for key, item in data.items()}
+    if isinstance(data, list | tuple) and type(source) is type(data) and len(source) == len(data):
+        return type(data)(map(filled_in, data, source))
+    return source if isinstance(data, str) and data in (SECRET, LOCAL_PATH) else data
+
+
+def withheld(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted name of each value that was left out, and the mark that stands in its place."""
+    if isinstance(data, Mapping):
+        for key, item in data.items():
+            yield from withheld(item, f"{name}.{key}".lstrip("."))
+    elif isinstance(data, list | tuple):
+        yield from ((name, mark) for item in data for _, mark in withheld(item))
+    elif isinstance(data, str) and data in (SECRET, LOCAL_PATH):
+        yield name, data
+
+
+def _is_local_path(_: object, value: object) -> bool:
+    """A name such as ROS's `/cmd_vel` only looks like one."""
+    if not isinstance(value, str):
+        return False
+    path = re.sub(r"^(file://|sqlite:///)", "", value)
+    top = re.match(r"(\w:)?[/\\]+[^/\\]+", path)
+    return top is not None and os.path.exists(top[0])
+
+
+def _replaced(data: Any, name: object, applies: Callable[[object, Any], bool], mark: str) -> Any:
+    if applies(name, data):
+        return mark
+    if isinstance(data, dict):
+        return {key: _replaced(item, key, applies, mark) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        items = [_replaced(item, "", applies, mark) for item in data]
+        return items if isinstance(data, list) else tuple(items)
+    return data
