@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-gpu lint pins
+.PHONY: train test test-lowest test-gpu lint pins
 
 train: .venv/installed
 	$(BIN)/python -m rl_lightning fit
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+	$(MAKE) test-lowest
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest --numprocesses 2 -m lowest
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
@@ -22,6 +26,13 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,all]"
+	touch $@
+
+.venv-lowest/installed: pyproject.toml tests/lowest_versions.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest_versions.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/pins.txt --editable ".[all]" \
+		hypothesis pytest pytest-xdist
 	touch $@
 
 # Writes what .venv now holds into constraints.txt.

@@ -8,11 +8,13 @@ import gymnasium
 import numpy as np
 import torch
 from lightning import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
 from rl_lightning.algorithms.dqn import DQNBatch
 from rl_lightning.cli.main import main
+from rl_lightning.envs.masks import read_mask
 from rl_lightning.experience.transitions import blank_transitions
 
 RUN = Path("lightning_logs/version_0")
@@ -50,6 +52,13 @@ def small(algorithm, env="CartPole-v1", *, seed=0, cls=None, **options):
     return (cls or default_class)(env, **{**shared, **settings, "compile": False, **options})
 
 
+def learner(algorithm, env, **options):
+    """Enough to learn a task such as `Lamp`, with the default normalisers."""
+    settings = dict(total_timesteps=800, eval_freq=800, learning_rate=0.02, n_eval_episodes=5)
+    settings |= dict(normalize_observations=True, normalize_rewards=True, gamma=0.5)
+    return small(algorithm, env, **settings | options)
+
+
 def small_flags(algorithm, **options):
     """The flags with which the command line builds what `small` does."""
     module = small(algorithm)
@@ -70,6 +79,12 @@ def fit(module, ckpt_path=None, **arguments):
 
 def quiet_fit(module, **arguments):
     return fit(module, logger=False, enable_checkpointing=False, **arguments)
+
+
+def score_of(module, **arguments):
+    """The mean return that `test` finds."""
+    (figures,) = trainer(logger=False, **arguments).test(module, verbose=False)
+    return figures["test/episode_return"]
 
 
 def cli(*arguments):
@@ -102,6 +117,10 @@ def assert_same(first, second, where="value"):
         assert first == second, where
 
 
+def values_of(tag, folder=RUN):
+    return {value for _, value in curves(folder)[tag]}
+
+
 def curves(folder=RUN):
     """Every point in the event files, by tag, with none of TensorBoard's own tidying."""
     points = collections.defaultdict(list)
@@ -118,7 +137,7 @@ def learning_curves(folder=RUN):
 
 
 def mean_return(policy, env, episodes=20):
-    """Scored with nothing of ours but `policy.act`."""
+    """Scored with `policy.act`, apart from our own evaluation."""
     env = gymnasium.make(env) if isinstance(env, str) else env
     total = 0.0
     for episode in range(episodes):
@@ -126,7 +145,7 @@ def mean_return(policy, env, episodes=20):
         policy.reset()
         done = False
         while not done:
-            action = policy.act(observation, action_mask=info.get("action_mask"))
+            action = policy.act(observation, action_mask=read_mask(env, info))
             assert env.action_space.contains(action)
             observation, reward, terminated, truncated, info = env.step(action)
             total += reward
@@ -155,6 +174,11 @@ def dqn_batch(module, rewards, discount=1.0, **extras):
     )
 
 
+def after_blocks(function):
+    """A callback that hands the module to `function`."""
+    return LambdaCallback(on_train_batch_end=lambda _, module, *__: function(module))
+
+
 class StopAt(Callback):
     def __init__(self, timesteps):
         self.timesteps = timesteps
@@ -177,6 +201,9 @@ def essence(path):
     checkpoint = saved(path)
     with zipfile.ZipFile(path) as archive:
         replay = {name: archive.read(name) for name in archive.namelist() if "attachments" in name}
+    for rank in checkpoint["rl_lightning"]["resume"]["ranks"]:
+        for snapshot in rank["stream"]["collector"]["snapshots"]:
+            snapshot.pop("attributes", None)  # Such as a count of steps, which nothing restores.
     return {
         "replay": replay,
         **{key: checkpoint[key] for key in ("state_dict", "optimizer_states", "global_step")},

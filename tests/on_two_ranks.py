@@ -49,7 +49,8 @@ for name, (algorithm, options) in CASES.items():
     fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name)
     moments = [state["exp_avg"].flatten()[0] for state in module.run_state.optimizer.state.values()]
     results[name] = {
-        "seeds": [seed for env in envs[1:] for seed in env.seeds],
+        # The first three were only inspected.
+        "seeds": [seed for env in envs[3:] for seed in env.seeds],
         "shared": {
             "weights": module.state_dict(),
             "progress": dataclasses.asdict(module.progress),

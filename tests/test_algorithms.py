@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same, constant, curves, dqn_batch, fit, quiet_fit, small
+from helpers import ALGORITHMS, assert_same, constant, curves, dqn_batch, fit, quiet_fit, small
 from lightning import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
@@ -353,6 +353,16 @@ def test_schedules_reach_the_optimiser_and_the_loss():
 
     module.loss = note
     fit(module)
-    expected = [(0.003, 0.3, 0.02), (0.002, 0.2, 0.04), (0.001, 0.1, 0.06), (0, 0, 0.08)]
+    expected = [(0.004, 0.4, 0), (0.003, 0.3, 0.02), (0.002, 0.2, 0.04), (0.001, 0.1, 0.06)]
     assert np.allclose(seen[::4], expected)
-    assert [value for _, value in curves()["train/clip_range"]] == pytest.approx([0.3, 0.2, 0.1, 0])
+    logged = [value for _, value in curves()["train/clip_range"]]
+    assert logged == pytest.approx([0.4, 0.3, 0.2, 0.1])
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_run_of_one_block_learns_from_it(algorithm):
+    more = dict(train_freq=64, learning_starts=0) if algorithm == "dqn" else {}
+    module = small(algorithm, total_timesteps=1, learning_rate="lin_0.01", **more)
+    before = torch.cat([weight.detach().flatten() for weight in module.policy.parameters()])
+    after = torch.cat([weight.flatten() for weight in quiet_fit(module).policy.parameters()])
+    assert (after - before).abs().max() > 0.009

@@ -5,10 +5,13 @@ import contextlib
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import LAST, StopAt, assert_same, curves, essence, fit, quiet_fit, small
 from toy_envs import Counter, ThreeLives
 
 from rl_lightning import DQNModule
+from rl_lightning.envs.batch import Turns
+from rl_lightning.envs.factory import env_creator
 from rl_lightning.envs.source import EnvSource
 from rl_lightning.errors import EnvError, OptionError
 
@@ -27,6 +30,39 @@ def test_replay_sees_lives_and_clipped_rewards_and_the_log_sees_the_game(switche
     assert game.rewards.tolist() == [0, 1 if switched_on else 5] * 3
     assert game.discounts.tolist() == ([1, 0] * 3 if switched_on else [1] * 5 + [0])
     assert curves()["train/episode_return"] == curves()["eval/episode_return"] == [(12, 15)]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_environments_lost_lives_are_terminal(mode):
+    env = SyncVectorEnv([ThreeLives], autoreset_mode=mode)
+    options = dict(train_freq=6, total_timesteps=12, learning_starts=0, terminal_on_life_loss=True)
+    games = quiet_fit(small("dqn", env, **options)).replay.read(np.arange(12), gamma=1)
+    assert games.discounts.tolist() == [1, 0] * 6
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": 0}])
+def test_a_policy_that_never_fires_still_plays_breakout_to_its_end(settings):
+    game = env_creator("ALE/Breakout-v5", settings)()
+    game.reset(seed=0)
+    steps = (game.step(0) for _ in range(1000))
+    assert any(terminated and info["lives"] == 0 for _, _, terminated, _, info in steps)
+
+
+def test_mode_and_difficulty_apply_to_the_same_picture():
+    def paddle_width(**settings):
+        frame, _ = env_creator("ALE/Breakout-v5", {"noop_max": 0, **settings})().reset(seed=0)
+        return frame, np.count_nonzero(frame[76, 5:-5])
+
+    (usual, _), (same, wide), (_, narrow) = (
+        paddle_width(**settings) for settings in ({}, {"mode": 0}, {"difficulty": 1})
+    )
+    assert np.abs(usual.astype(int) - same).mean() < 1
+    assert 0 < narrow < wide
+    quiet_fit(
+        small("ppo", "ALE/Breakout-v5", env_kwargs={"mode": 4}, total_timesteps=1, eval_freq=0)
+    )
+    with pytest.raises(OptionError, match=r"mode must be one of \[0, 4, "):
+        DQNModule("ALE/Breakout-v5", env_kwargs={"mode": 1})
 
 
 def test_advantages_stop_at_a_lost_life():
@@ -54,7 +90,7 @@ def test_an_id_alone_gives_the_standard_set_up(env, stickiness):
     assert (module.options.clip_rewards, module.options.terminal_on_life_loss) == (True, True)
     assert sum(weight.numel() for weight in module.policy.parameters()) == 1_687_206  # Nature's.
     assert module.env_source._atari["repeat_action_probability"] == stickiness
-    game = module.env_source._make()
+    game = env_creator(env, {})()
     frames = [game.reset(seed=1)[1]["episode_frame_number"]]
     frames += [game.step(0)[4]["episode_frame_number"] for _ in range(3)]
     assert np.diff(frames).tolist() == [4, 4, 4]
@@ -65,7 +101,8 @@ def test_an_id_alone_gives_the_standard_set_up(env, stickiness):
 def test_threaded_games_play_as_single_ones_do():
     outcomes = []
     for wrappers in ([], [gymnasium.Wrapper]):
-        with contextlib.closing(EnvSource("ALE/Breakout-v5", {}, wrappers).open(2)) as envs:
+        task = EnvSource("ALE/Breakout-v5", {}, wrappers)
+        with contextlib.closing(task.open_for_training(task.layout, 2, Turns())) as envs:
             source, seen = np.random.default_rng(0), [envs.reset([0, 1], [5, 6])]
             for step in range(260):
                 seen.append(outcome := envs.step(source.integers(4, size=2), [0, 1]))

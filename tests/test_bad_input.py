@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 from helpers import ALGORITHMS, cli, fit, run_command, small, small_flags
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.callbacks import LambdaCallback
 from toy_envs import Counter
 
 from rl_lightning import PPOModule
@@ -82,6 +83,9 @@ def refused(*arguments, match):
         ("--model DQNModule --model.buffer_size 1e12", "needs .* GB of memory.*Lower buffer_size"),
         ("--model.n_steps 1e11", "needs .* GB of memory.*Lower n_steps"),
         ("--model.net_arch [1e6,1e6]", "smaller net_arch"),
+        ("--model.net_arch [1e7]", "smaller net_arch"),
+        ("--model.info_keys.cost median", "one of last, sum, mean, max"),
+        ("--model.wrappers.init_args.token made-up", "cannot be .*'token': '<secret>'"),
         ("--model.env toy_envs:OldReset", r"reset\(\) takes no seed.*old Gym API"),
         ("--model.env toy_envs:BareReset", r"did not return \(observation, info\).*old Gym API"),
         ("--model.init_from nothing.ckpt", "Cannot read the checkpoint nothing.ckpt"),
@@ -117,11 +121,13 @@ def test_the_environment_at_fault_is_named():
         def observe(self):
             return self.count
 
-    lengths = iter([2, 2, 2, 9])
+    def lengthen(_, module):
+        module.envs.set_attr("length", [2, 2, 9])
+
     with pytest.raises(
         EnvError, match=r"step 3, training environment 2 .*outside Discrete\(3\): 3"
     ):
-        fit(small("ppo", lambda: Late(next(lengths)), n_envs=3))
+        fit(small("ppo", Late(2), n_envs=3), callbacks=[LambdaCallback(on_fit_start=lengthen)])
 
 
 def test_reinforce_refuses_episodes_that_never_end(monkeypatch):
@@ -150,16 +156,62 @@ def test_unsupported_spaces():
         observation_space = spaces.Dict(mission=spaces.Text(5))
 
     class Composite(Counter):
-        action_space = spaces.Tuple([spaces.Discrete(2)])
+        action_space = spaces.Tuple([spaces.Sequence(spaces.Discrete(2))])
 
     with pytest.raises(EnvError, match=r"'observation\.mission' is Text.*wrapper"):
         PPOModule(Talks)
-    with pytest.raises(EnvError, match=r"action space Tuple.*ActionWrapper"):
+    with pytest.raises(EnvError, match=r"'action\.0' is Sequence.*wrapper"):
         PPOModule(Composite)
     with pytest.raises(EnvError, match=r"int is not a gymnasium\.Env"):
         PPOModule(lambda: 3)
     with pytest.raises(OptionError, match="already built"):
         PPOModule(gymnasium.make("CartPole-v1"), env_kwargs={"a": 1})
+
+
+def test_what_belongs_to_other_libraries_is_named():
+    old_box = type("Box", (), {"__module__": "gym.spaces.box"})
+    with pytest.raises(EnvError, match="comes from the old package gym"):
+        PPOModule(type("Old", (Counter,), {"observation_space": old_box()}))
+    parallel = type("ParallelEnv", (), {"__module__": "pettingzoo.utils.env", "step": None})
+    with pytest.raises(EnvError, match="Game is a PettingZoo environment"):
+        PPOModule(type("Game", (parallel,), {})())
+
+
+def test_a_space_that_is_nested_too_deep():
+    space = spaces.Discrete(2)
+    for _ in range(2000):
+        space = spaces.Dict(inner=space)
+    deep = type("Deep", (Counter,), {"observation_space": space})
+    for env in (deep, deep()):
+        with pytest.raises(EnvError, match="nested more than 32 deep"):
+            PPOModule(env)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used", "cache"),
+    [
+        ("0::/job/step", "job", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/job",
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_free_memory_counts_a_containers_limit(line, folder, limit, used, cache, monkeypatch):
+    Path(folder).mkdir()
+    for name, text in {
+        limit: "900000000",
+        used: "800000000",
+        "memory.stat": f"{cache} 200000000",
+    }.items():
+        Path(folder, name).write_text(f"{text}\n")
+    Path("own").write_text(f"{line}\n")
+    monkeypatch.setattr("rl_lightning.memory._GROUPS", Path())
+    monkeypatch.setattr("rl_lightning.memory._OWN_GROUPS", Path("own"))
+    refused("fit", "--model=DQNModule", "--model.buffer_size=2e7", match=r"and 0\.3 GB is free")
 
 
 def test_only_the_users_own_exception_has_a_traceback():
@@ -184,6 +236,7 @@ def test_only_the_users_own_exception_has_a_traceback():
         ("trainer: {max_tme: 3}", "Did you mean 'trainer.max_time'"),
         ("model: !!python/object/apply:os.mkdir [ran]", "constructor"),
         ("a: &a [*a]", "expands to over"),
+        ("model:" + "".join(f"\n  k{n}: 0" for n in range(20_000)), "over 10,000 keys"),
         ("#" * 1_000_001, "too large"),
     ],
     ids=lambda value: value[:20],
@@ -193,11 +246,11 @@ def test_configs(text, message):
     refused("fit", "--config", "bad.yaml", match=message)
 
 
-@pytest.mark.parametrize("options", [dict(n_envs=2, eval_freq=0), dict(n_envs=1)])
-def test_a_function_that_returns_one_shared_environment(options):
+def test_a_function_that_returns_one_shared_environment():
     env = Counter()
+    assert fit(small("ppo", lambda: env, n_envs=1)).progress.last_evaluation == 3
     with pytest.raises(EnvError, match="returns the same environment each time"):
-        fit(small("ppo", lambda: env, **options))
+        fit(small("ppo", lambda: env, n_envs=2))
 
 
 def test_a_mask_that_reset_left_out_is_not_ignored():

@@ -291,7 +291,7 @@ def test_parts_with_arguments_come_back_from_the_checkpoint_and_the_config():
     fit(small("ppo", env, wrappers=[reshape]), max_epochs=1)
     cli("test", "--ckpt_path", BEST, "--trust")
     cli("fit", "--ckpt_path", LAST, "--config", RUN / "config.yaml")
-    assert saved()["state_dict"]["policy.encoder.preparations.0.normalizer.mean"].shape == (2, 2)
+    assert saved()["state_dict"]["policy.encoder.preparations.0.normalizer.shift"].shape == (2, 2)
 
 
 def test_a_class_among_arguments_is_not_saved_as_text():

@@ -3,6 +3,7 @@
 A build takes many seconds, so the tests keep to a few networks, and one worker runs them all.
 """
 
+import inspect
 import os
 import re
 import shutil
@@ -25,10 +26,11 @@ from helpers import (
 )
 from lightning import Callback
 from torch import nn
-from toy_envs import Recall
+from toy_envs import Console, Recall
 
 from rl_lightning import PPOModule
-from rl_lightning.training import compiler, inductor
+from rl_lightning.training import compiler, inductor, one_hots
+from rl_lightning.training.programs import Program
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++"),
@@ -66,7 +68,7 @@ CASES = {
         dict(cls=PenalisedPPO, n_steps=17, target_kl=5e-4, clip_range_vf=0.2, ent_coef=FALLING,
              optimizer="torch.optim.AdamW"),
     ),
-    "reinforce": ("reinforce", "CartPole-v1", dict(ent_coef=0.01)),
+    "reinforce": ("reinforce", Console, dict(ent_coef=0.01)),
     "recurrent": ("ppo", Recall, dict(recurrent=True, sequence_length=4, memory_size=8)),
 }  # fmt: skip
 
@@ -141,7 +143,7 @@ def test_another_constant_in_the_loss_is_another_build(monkeypatch):
     assert len(set(keys)) == 3
 
 
-def test_a_damaged_build_is_made_again_with_the_same_result(monkeypatch, capsys):
+def test_a_build_with_a_flipped_bit_is_made_again_with_the_same_result(monkeypatch, capsys):
     loaded, cache_path = [], compiler._cache_path
     monkeypatch.setattr(
         compiler, "_cache_path", lambda key: loaded.append(cache_path(key)) or loaded[-1]
@@ -150,11 +152,34 @@ def test_a_damaged_build_is_made_again_with_the_same_result(monkeypatch, capsys)
     shutil.copytree(os.environ["RL_LIGHTNING_CACHE"], "cache")
     monkeypatch.setenv("RL_LIGHTNING_CACHE", "cache")
     package = loaded[-1].name
-    Path("cache", package).write_bytes(Path("cache", package).read_bytes()[:1000])
+    data = bytearray(Path("cache", package).read_bytes())
+    data[len(data) // 2] ^= 1
+    Path("cache", package).write_bytes(data)
     capsys.readouterr()
     second = quiet_fit(build("reinforce", compile=True))
     assert "Compiling" in capsys.readouterr().out
     assert_same(first.state_dict(), second.state_dict())
+
+
+def test_a_run_goes_on_without_a_build_that_will_not_load(monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError("failed to map segment")
+
+    monkeypatch.setattr(inductor, "load", refuse)
+    monkeypatch.setattr(compiler._Build, "__init__", refuse)
+    module = quiet_fit(build("reinforce", compile=True))
+    assert "failed to map segment" in capsys.readouterr().out
+    assert_same(module.state_dict(), quiet_fit(build("reinforce")).state_dict())
+
+
+def test_the_key_of_a_build_covers_the_source_of_every_rewrite(monkeypatch):
+    program, read = Program(torch.neg, [], [torch.ones(1)]), Path.read_bytes
+    files = {inspect.getfile(each) for each in (inductor, one_hots, *inductor._REWRITES.values())}
+    keys = {inductor.inspect(program)[0]}
+    for file in files:
+        monkeypatch.setattr(Path, "read_bytes", lambda p, f=file: read(p) + b"#" * (str(p) == f))
+        keys.add(inductor.inspect(program)[0])
+    assert len(keys) == len(files) + 1
 
 
 def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import ALGORITHMS, BEST, LAST, StopAt, assert_same, fit, quiet_fit, small
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from test_spaces import OBSERVATIONS, QUICK
 from toy_envs import OneStep, Recall, spaces
@@ -34,6 +35,34 @@ SETUPS = [
         for precision in ("32", "bf16-mixed", "16-mixed")
     ),
 ]
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_only_cuda_is_asked_for_what_mps_lacks(algorithm, monkeypatch):
+    """There, torch refuses to clip with `foreach`, and a copy that does not wait is unsafe."""
+    waits, to = [], torch.Tensor.to
+    monkeypatch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: False)
+    monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: False)
+    module = small(algorithm, total_timesteps=100)
+    quiet_fit(module, callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: None)])
+    assert module.num_updates
+
+    def noting(tensor, *arguments, **others):
+        if arguments != (torch.device("mps"),):
+            return to(tensor, *arguments, **others)
+        waits.append(not others["non_blocking"])
+        return tensor
+
+    def learn(block):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "_device", torch.device("mps"))
+            patch.setattr(torch.Tensor, "to", noting)
+            type(module).learn(module, block)
+
+    module = small(algorithm, total_timesteps=100, eval_freq=0)
+    module.learn = learn
+    quiet_fit(module)
+    assert set(waits) == {True}
 
 
 def task(name):

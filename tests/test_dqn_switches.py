@@ -93,8 +93,18 @@ def test_the_distributional_target_is_that_of_the_action_with_the_best_mean():
     module = DQNModule(distributional=True, n_quantiles=2, double=False)
     constant(module.policy.q_network, 0.0, 2.0, 0.0, 0.0)
     constant(module.target.q_network, -9.0, 9.0, -1.0, 6.0)  # The second gives targets 0.5 and 4.
-    assert module.loss(dqn_batch(module, [1.0], discount=0.5)).value == 0.453125 + 0.6875
+    assert module.loss(dqn_batch(module, [1.0], discount=0.5)).value == 0.5625 + 0.9375
     assert module.policy.q_values(POINT).tolist() == [1, 0]
+
+
+def test_quantiles_of_a_rare_reward_average_to_its_mean():
+    class Raffle(Counter):
+        def step(self, action):
+            return self.observe(), float(self.np_random.random() < 0.2), True, False, {}
+
+    options = dict(learning_rate={"start": 0.02}, total_timesteps=4000, buffer_size=4000)
+    module = small("dqn", Raffle, distributional=True, batch_size=64, n_quantiles=20, **options)
+    assert quiet_fit(module).policy.value([0]) == pytest.approx(0.2, abs=0.04)
 
 
 def test_quantiles_learn_the_spread_of_the_return():

@@ -105,7 +105,7 @@ def test_whole_episodes_of_many_cartpoles_are_vectorised_and_resume_exactly(monk
     def build():
         return small("reinforce", n_envs=16, episodes_per_update=16, total_timesteps=1500)
 
-    monkeypatch.delattr("rl_lightning.envs.source.LocalEnvs.step")
+    monkeypatch.delattr("rl_lightning.envs.batch.LocalEnvs.step")
     monkeypatch.setattr("rl_lightning.envs.source._NATIVE_FROM", 2)
     fit(build(), default_root_dir="unbroken")
     fit(build(), callbacks=[StopAt(500)])
@@ -151,13 +151,18 @@ def test_masks_are_found_in_any_mode(make, mode):
 def test_only_a_runs_evaluations_repeat_a_seed():
     envs = []
 
+    class Varied(Counter):
+        def observe(self):
+            return self.np_random.random(1, np.float32)
+
     def make():
-        envs.append(Counter())
+        envs.append(Varied())
         return envs[-1]
 
     for seed in (0, 1):
         module = small("ppo", make, seed=seed, n_envs=4, n_eval_episodes=4)
-        envs.pop()  # It was only inspected.
+        _ = module.env_source.habits
+        del envs[8 * seed :]  # They were only inspected.
         quiet_fit(module)
     assert len(envs) == 16
     training, evaluating = envs[:4] + envs[8:12], envs[4:8] + envs[12:]

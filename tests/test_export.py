@@ -77,7 +77,7 @@ def episode_of(policy):
             leaf.name: np.array([frames if len(frames) > 1 else leaf.pick(observation)], leaf.dtype)
             for leaf in layout.leaves
         }
-        mask = np.arange(3) != step % 3 if layout.mask_groups else None
+        mask = np.arange(3) != step % 3 if layout.masked else None
         feeds.append(feed if mask is None else {**feed, "action_mask": mask[None]})
         actions.append(policy.act(observation, action_mask=mask))
     assert len({np.asarray(action).tobytes() for action in actions}) > 1

@@ -94,9 +94,9 @@ def test_huber_is_quadratic_near_and_linear_far():
     assert td_losses(torch.zeros(2), tensor([0.5, 3.0]), "huber").tolist() == [0.125, 2.5]
 
 
-def test_the_quantile_huber_loss():
+def test_the_quantile_loss():
     """Quantile 0, at level 1/4, lies below both targets. Quantile 2, at 3/4, lies between them."""
-    low, high = (0.25 * 0.125 + 0.25 * 3.5) / 2, (0.25 * 1.0 + 0.75 * 1.5) / 2
+    low, high = (0.25 * 0.5 + 0.25 * 4) / 2, (0.25 * 1.5 + 0.75 * 2) / 2
     assert quantile_losses(tensor([[0.0, 2.0]]), tensor([[0.5, 4.0]])).tolist() == [low + high]
 
 

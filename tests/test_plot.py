@@ -61,6 +61,12 @@ def test_seeds_merge_into_a_median_with_quartiles_and_none_is_extended():
     assert set(numbers(".", separate=True)["label"]) == {"PPO, a", "PPO, b", "PPO, c"}
 
 
+def test_a_label_is_no_formula():
+    write_run("a", {10: -1})
+    found = numbers("a", labels=["=1+1"])
+    assert (found["label"], found["value"]) == (["'=1+1"], [-1])
+
+
 def test_a_seed_that_ran_twice_counts_once():
     for seed, stop in ((0, 200), (0, 300), (0, 100), (1, 300)):
         fit(small("ppo", seed=seed, eval_freq=0), callbacks=[StopAt(stop)])

@@ -211,8 +211,9 @@ def test_the_normaliser_has_the_moments_of_all_that_it_saw(batches):
     for batch in batches:
         normalizer.observe(Moments.of(np.array(batch)))
     everything = np.concatenate(batches)
-    assert normalizer.mean.item() == pytest.approx(everything.mean(), abs=1e-3)
-    assert normalizer.variance.item() == pytest.approx(everything.var(), rel=1e-4, abs=1e-3)
+    mean, deviation = normalizer.figures[0].tolist()
+    assert mean == pytest.approx(everything.mean(), abs=1e-3)
+    assert deviation**2 == pytest.approx(everything.var(), rel=1e-4, abs=1e-3)
 
 
 def test_rewards_are_scaled_and_never_clipped():

@@ -107,8 +107,37 @@ def test_kill_9_at_random_moments_loses_nothing():
     subprocess.run([sys.executable, script, "--kills=3", "--steps=6000"], check=True)
 
 
+def test_a_job_that_slurm_requeues_resumes_exactly_in_its_folder(monkeypatch):
+    flags = gated("dqn")
+    cli("fit", *flags, UNBROKEN)
+    Path("scontrol").write_text("#!/bin/sh\nkill -9 $PPID\n")
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    for name, value in {
+        "NTASKS": "1",
+        "JOB_ID": "7",
+        "PROCID": "0",
+        "LOCALID": "0",
+        "NODEID": "0",
+    }.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    Path("gate").touch()
+    with running(*COMMAND, "fit", *flags) as process:
+        wait_until(Path("waiting").exists)
+        process.send_signal(signal.SIGUSR1)
+        Path("gate").unlink()
+        assert process.wait(60) == -signal.SIGKILL
+    assert 0 < saved("hpc_ckpt_1.ckpt")["rl_lightning"]["progress"]["timesteps"] < 600
+    requeued = run_command("fit", *flags)
+    assert "Resuming" in requeued.stdout, requeued.stderr
+    (folder,) = RUN.parent.iterdir()
+    assert_same_run(folder, "unbroken" / RUN)
+
+
 def test_no_worker_outlives_a_killed_run_even_when_stuck():
-    flags = small_flags("ppo", env="toy_envs:Faulty", env_kwargs="{fault: hang}", n_workers=2)
+    flags = small_flags(
+        "ppo", env="toy_envs:Faulty", env_kwargs="{fault: hang, at: 100}", n_workers=2
+    )
     with running(*COMMAND, "fit", *flags) as process:
         wait_until(Path("hanging").exists)
         workers = psutil.Process(process.pid).children()

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from toy_envs import Counter, Painted
 
 from rl_lightning import record
-from rl_lightning.envs.factory import env_factory
+from rl_lightning.envs.factory import env_creator
 from rl_lightning.errors import CheckpointError, EnvError, OptionError
 
 
@@ -42,6 +42,12 @@ def test_a_gif_has_every_state_at_the_environments_rate():
     assert frames[0, 0, 0].tolist() == pytest.approx([255, 0, 0], abs=1)
     assert milliseconds == 1000
     assert sorted(path.name for path in Path().iterdir()) == ["a.gif", "lightning_logs"]
+
+
+def test_a_name_is_no_pattern():
+    brief_run()
+    record(BEST, "%d/%s.gif", trust=True)
+    assert len(gif("%d/%s.gif")[0]) == 5
 
 
 def test_a_fast_environment_keeps_its_pace_in_a_gif():
@@ -83,7 +89,7 @@ def test_cartpole_needs_no_display_and_one_seed_gives_one_recording():
 
 
 def test_atari_is_recorded_whole_and_in_colour_as_the_policy_plays_it():
-    game = env_factory("ALE/Pong-v5", {"render_mode": "rgb_array"}, [])()
+    game = env_creator("ALE/Pong-v5", {"render_mode": "rgb_array"})()
     game.reset(seed=3)
     for action in np.random.default_rng(0).integers(6, size=150):
         seen = game.step(action)[0]

@@ -1,6 +1,7 @@
 """Many seeds, and tuning."""
 
 import csv
+import itertools
 import math
 import subprocess
 import time
@@ -17,6 +18,7 @@ from toy_envs import Target
 
 from rl_lightning import train_seeds, tune
 from rl_lightning.errors import OptionError
+from rl_lightning.studies.search import Search
 from rl_lightning.studies.statistics import Estimate
 
 TINY = dict(n_envs=1, n_steps=4, n_epochs=1, net_arch=[2], total_timesteps=8, n_eval_episodes=1)
@@ -92,6 +94,45 @@ def test_a_configs_logger_and_progress_bar_do_not_take_runs_out_of_their_folder(
     train_seeds(config, 1, episodes=1, output="runs", seed_everything=7)
     assert [path.name for path in Path().iterdir()] == ["runs"]
     assert ("runs/seed_7" / RUN / "metrics.csv").exists()
+
+
+def test_another_number_of_episodes_scores_every_seed_again():
+    arguments = dict(env="CartPole-v1", jobs=1)
+    train_seeds(TARGET, 2, episodes=1, output="again", **arguments)
+    train_seeds(TARGET, 1, episodes=9, output="again", **arguments)
+    fresh = train_seeds(TARGET, 2, episodes=9, output="fresh", **arguments)
+    with open("again/scores.csv") as file:
+        assert [float(row["score"]) for row in csv.DictReader(file)] == [
+            run.score for run in fresh.runs
+        ]
+
+
+@pytest.mark.parametrize("name", ["space.yaml", "config.yaml", "link.yaml"])
+def test_tune_overwrites_no_input(name):
+    Path("config.yaml").write_text(yaml.dump(TARGET))
+    Path("space.yaml").write_text(yaml.dump(KNOB))
+    Path("link.yaml").symlink_to("space.yaml")
+    with pytest.raises(SystemExit, match="is also an input"):
+        cli("tune", "--config=config.yaml", "--space=space.yaml", f"--output={name}")
+
+
+def test_an_interrupted_study_ends_as_an_unbroken_one(monkeypatch):
+    def finished(study):
+        tune(TARGET, KNOB, 12, **QUICK, study=study)
+        trials = [trial for trial in trials_of(study) if trial.state.name != "FAIL"]
+        return [(trial.params, trial.value) for trial in trials]
+
+    def interrupted(search, *arguments):
+        if next(runs) in (3, 10):
+            raise KeyboardInterrupt
+        return run(search, *arguments)
+
+    unbroken, run, runs = finished("unbroken"), Search.run, itertools.count()
+    monkeypatch.setattr(Search, "run", interrupted)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            finished("broken")
+    assert finished("broken") == unbroken
 
 
 def test_two_lambdas_do_not_share_a_study():

@@ -10,15 +10,30 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import BEST, LAST, RUN, StopAt, assert_same, cli, curves, fit, quiet_fit, saved, small
+from helpers import (
+    BEST,
+    LAST,
+    RUN,
+    StopAt,
+    assert_same,
+    cli,
+    curves,
+    fit,
+    quiet_fit,
+    saved,
+    small,
+    trainer,
+)
 from lightning import Callback
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, WeightAveraging
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from toy_envs import Counter
 
-from rl_lightning import DQNModule, PPOModule, Schedule, load_policy
+from rl_lightning import DQNModule, PPOModule, Schedule, export, load_policy
 from rl_lightning.errors import CheckpointError, OptionError
+from rl_lightning.policies.actor_critic import ActorCritic
 
 
 class FixesOptions(PPOModule):
@@ -59,6 +74,67 @@ def test_hooks_need_no_call_to_super():
     assert module.note == "mine"
     assert "lr-Adam" in curves()
     assert_same(module.state_dict(), quiet_fit(small("dqn")).state_dict())
+
+
+def test_nor_do_a_mixins():
+    class Notes:
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["note"] = "a mixin's"
+
+    noted = type("Noted", (Notes, DQNModule), {})
+    fit(small("dqn", cls=noted), callbacks=[StopAt(200)])
+    assert saved()["note"] == "a mixin's"
+    resumed = fit(small("dqn", cls=noted), LAST)
+    assert_same(resumed.state_dict(), quiet_fit(small("dqn")).state_dict())
+
+
+class Capped(ActorCritic):
+    def forward(self, inputs, noise):
+        choice = super().forward(inputs, noise)
+        return choice._replace(env_actions=choice.env_actions.clamp(max=-1.5))
+
+
+class CappedPPO(PPOModule):
+    def build_policy(self, spec):
+        return Capped(spec)
+
+
+def test_a_subclass_of_a_policy_is_loaded_and_exported_as_itself():
+    fit(small("ppo", "Pendulum-v1", cls=CappedPPO, total_timesteps=1))
+    with pytest.raises(CheckpointError, match="test_subclasses:Capped"):
+        load_policy(BEST)
+    for policy in (load_policy(BEST, trust=True), load_policy(BEST, policy_class=Capped)):
+        assert policy.act([1, 0, 0]) == policy.act_batch([[1, 0, 0]])[0] == -1.5
+    cli("export", "--ckpt_path", BEST, "--output=policy.pt2", "--trust")
+    assert torch.export.load("policy.pt2").module()(torch.ones(1, 3))[0] == -1.5
+
+    own_act = type("OwnAct", (ActorCritic,), {"act": lambda *_: 0})
+    with pytest.raises(OptionError, match=r"would leave out OwnAct\.act"):
+        export(BEST, "policy.pt2", policy_class=own_act)
+
+
+def test_a_rate_that_a_callback_sets_holds_under_a_schedule_and_after_a_resume():
+    rates = []
+
+    def lower(trainer, module, *_):
+        (group,) = trainer.optimizers[0].param_groups
+        rates.append(group["lr"])
+        if module.num_timesteps == 64:
+            group["lr"] = 1e-5
+
+    def run(*stop, **arguments):
+        module = small("ppo", learning_rate="lin_0.006", total_timesteps=192)
+        fit(module, callbacks=[LambdaCallback(on_train_batch_end=lower), *stop], **arguments)
+
+    run(StopAt(128))
+    run(ckpt_path=LAST)
+    assert rates == pytest.approx([0.006, 0.005, 1e-5, 1e-5, 1e-5, 1e-5])
+
+
+@pytest.mark.parametrize("method", ["lr_find", "scale_batch_size"])
+def test_the_tuner_is_refused(method):
+    with pytest.raises(OptionError, match=f"{method}.*Use tune"):
+        getattr(Tuner(trainer()), method)(small("ppo"))
 
 
 def test_a_loss_may_be_a_plain_tensor_and_changes_what_is_learned():
@@ -128,7 +204,7 @@ def test_a_scheduler_that_nothing_would_step_is_refused():
 
 def test_a_misspelt_info_key_is_reported(capsys):
     quiet_fit(small("ppo", Counter, info_keys=["success", "sucess"], total_timesteps=10))
-    assert "never in info at an episode's end: sucess." in capsys.readouterr().out
+    assert "never in info: sucess." in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore")

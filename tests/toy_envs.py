@@ -272,3 +272,59 @@ class Target(gymnasium.Env):
 
     def step(self, action):
         return np.zeros(1, np.float32), -abs(self.knob - 0.3), True, False, {}
+
+
+class Lamp(gymnasium.Env):
+    """In each of four steps, it pays `wage` for saying whether the lamp is on."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+    wage = 1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.lit = 0, int(self.np_random.integers(2))
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = self.wage * float(action == self.lit)
+        self.count, self.lit = self.count + 1, int(self.np_random.integers(2))
+        return self.observe(), reward, self.count == 4, False, {}
+
+    def observe(self):
+        return np.float32([self.lit])
+
+
+class Salaried(Lamp):
+    """Its pay does not depend on the action, so a score tells which task was played."""
+
+    def __init__(self, wage=1.0, **others):
+        self.wage, self.others = wage, others
+
+    def step(self, action):
+        return super().step(self.lit)
+
+    def raise_wage(self, by):
+        self.wage += by
+        return self.wage
+
+
+class Console(Lamp):
+    """Each part of the action pays up to 1 for following the lamp. Tool 7 is forbidden."""
+
+    action_space = spaces.Dict(
+        tool=spaces.Discrete(3, start=5),
+        dials=spaces.Tuple([spaces.Box(10, 20, (1,)), spaces.MultiBinary(2)]),
+    )
+
+    def step(self, action):
+        assert action in self.action_space
+        assert action["tool"] != 7
+        (amount,), switches = action["dials"]
+        reward = float(action["tool"] == 5 + self.lit) + np.mean(switches == self.lit)
+        reward += 1 - abs(amount - (10 + 10 * self.lit)) / 10
+        observation, _, *rest = super().step(0)
+        return observation, reward, *rest
+
+    def action_masks(self):
+        return {"tool": [1, 1, 0], "dials": (None, np.ones(4))}

@@ -18,6 +18,7 @@ from rl_lightning.envs.info import InfoKeys
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.policy import NETWORK_OPTIONS
+from rl_lightning.redaction import without_secrets
 from rl_lightning.training.curves import OWN_CURVES
 from rl_lightning.training.schedules import Schedule, Scheduled
 
@@ -248,4 +249,4 @@ class Options(pydantic.BaseModel):
             message = "it must be auto, true or false"
         elif inner and isinstance(values[name], Mapping):
             message = f"{inner[-1]}: {message}"
-        return f"{name} cannot be {values[name]!r:.200}: {message}."
+        return f"{name} cannot be {without_secrets(values[name])!r:.200}: {message}."

@@ -38,7 +38,7 @@ def _add_recent_statistics(weights: dict[str, Any]) -> None:
             whole = [weights.pop(f"{match[1]}mean"), weights.pop(key).sqrt()]
         elif match := _REWARD_SCALE.fullmatch(key):
             whole = [weights.pop(key).sqrt(), weights.pop(f"{match[1]}largest")]
-            weights[f"{match[1]}bound"] = torch.tensor(torch.inf)
+            weights[f"{match[1]}bound"] = torch.tensor(torch.finfo().max)
         else:
             continue
         figures, rows = torch.stack(whole), int(weights[f"{match[1]}rows"])

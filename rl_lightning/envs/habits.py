@@ -5,9 +5,11 @@ An exception here proves nothing by itself. Training meets it again, and reports
 
 import contextlib
 import copy
+import inspect
 import random
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -18,6 +20,7 @@ from gymnasium.vector.utils import iterate
 
 from rl_lightning.envs.actions import random_action
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs
+from rl_lightning.envs.layers import layers_of
 from rl_lightning.envs.layout import Arrays, Layout
 
 ONE_WORLD = "its instances share one world"
@@ -26,6 +29,7 @@ _STEPS = 12
 _FEWEST_STEPS = 3
 _PATIENCE = 0.5  # Seconds for one play, after which a slow simulator is spared the other steps.
 _CONFIRMATIONS = 8  # An unseeded environment can pass for any other, once.
+_GENERATORS = (Space, np.random.Generator, np.random.RandomState, random.Random)
 
 _FAR = 2**14
 """This many times its spread from 0, a 32-bit float has 10 bits left for the detail."""
@@ -41,25 +45,46 @@ class Habits(NamedTuple):
     """It depends on nothing else, so that instances would all play the same ones."""
 
 
-class OwnGlobals(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Gives an instance global generators of its own, since sharing those is harmless."""
+class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives an instance random generators of its own, since sharing those is harmless."""
 
-    __slots__ = ("_generators",)  # Out of sight of what looks for attributes that change.
-    _generators: list[Any]
+    __slots__ = ("_states",)  # Out of sight of what looks for attributes that change.
+    _states: list[Any]
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        for layer in layers_of(env):
+            for name, value in inspect.getmembers_static(layer):
+                if isinstance(value, _GENERATORS):
+                    setattr(layer, name, copy.deepcopy(value))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        random.seed(seed)
-        np.random.seed(seed)
+        for generator in _global_generators():
+            generator.seed(seed)
         return self._keeping(self.env.reset(seed=seed))
 
     def step(self, action: Any) -> Any:
-        random.setstate(self._generators[0])
-        np.random.set_state(self._generators[1])
+        for generator, state in zip(_global_generators(), self._states, strict=False):
+            generator.set(state)
         return self._keeping(self.env.step(action))
 
     def _keeping(self, result: Any) -> Any:
-        self._generators = [random.getstate(), np.random.get_state()]
+        self._states = [generator.get() for generator in _global_generators()]
         return result
+
+
+class _GlobalGenerator(NamedTuple):
+    seed: Callable[[Any], Any]
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def _global_generators() -> Iterator[_GlobalGenerator]:
+    yield _GlobalGenerator(random.seed, random.getstate, random.setstate)
+    yield _GlobalGenerator(np.random.seed, np.random.get_state, np.random.set_state)
+    if torch := sys.modules.get("torch"):  # A worker has it only if the environment uses it.
+        own = torch.default_generator
+        yield _GlobalGenerator(own.manual_seed, own.get_state, own.set_state)
 
 
 def examine(pair: EnvBatch, layout: Layout, action_space: Space[Any]) -> Habits:

@@ -103,9 +103,10 @@ def _only_clips(layer: Any, kind: _Kind) -> bool:
         return False
     sizes = np.random.default_rng(0).uniform(0.1, 0.9, shape)
     small = np.array([sizes, -sizes], np.float32)
-    near, far = (
-        np.hstack([_flat(transform(scale * each)) for each in small]) for scale in (1, _LARGE)
-    )
+    with np.errstate(all="ignore"):
+        near, far = (
+            np.hstack([_flat(transform(scale * each)) for each in small]) for scale in (1, _LARGE)
+        )
     follows = np.isclose(far, _LARGE * near, rtol=0.01)
     if follows.any() and (follows | (far == near)).all():
         return False

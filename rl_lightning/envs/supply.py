@@ -13,7 +13,7 @@ from rl_lightning.envs import factory
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs, Turns, close_all
 from rl_lightning.envs.contract import check_class
 from rl_lightning.envs.copying import Uncopyable, faithful_copy
-from rl_lightning.envs.habits import OwnGlobals
+from rl_lightning.envs.habits import OwnGenerators
 from rl_lightning.envs.info import InfoKeys
 from rl_lightning.envs.layout import Layout
 from rl_lightning.envs.vector import VectorEnvs
@@ -85,7 +85,7 @@ class Supply:
         """For `examine`. Of a vector environment, it only shows that there can be two."""
         envs = self._instances(indices, whole=2)
         if not isinstance(envs[0], VectorEnv):
-            return LocalEnvs([OwnGlobals(env) for env in envs], layout, {})
+            return LocalEnvs([OwnGenerators(env) for env in envs], layout, {})
         close_all(envs[1:])
         return VectorEnvs(envs[0], layout, {})
 

@@ -145,7 +145,7 @@ class RewardScale(_Running):
     def __init__(self) -> None:
         super().__init__(())
         self.register_buffer("unit", torch.tensor(1.0))
-        self.register_buffer("bound", torch.tensor(torch.inf))
+        self.register_buffer("bound", torch.tensor(torch.finfo().max))
 
     def forward(self, rewards: Tensor) -> Tensor:
         return (rewards / self.unit).clamp(-self.bound, self.bound)
