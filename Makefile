@@ -7,12 +7,13 @@ BIN := .venv/bin
 train: .venv/installed
 	$(BIN)/python -m rl_lightning fit
 
-test: lint
+test: .venv-lowest/installed lint
 	$(BIN)/pytest --numprocesses 2
 	$(MAKE) test-lowest
 
+# Old libraries use what their newer dependencies deprecate.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest --numprocesses 2 -m lowest
+	.venv-lowest/bin/pytest --numprocesses 2 -m lowest -W ignore::DeprecationWarning
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu

@@ -46,11 +46,12 @@ for name, (algorithm, options) in CASES.items():
         return envs[-1]
 
     module = small(algorithm, make, **options)
+    _ = module.env_source.habits
+    envs.clear()  # They were only inspected.
     fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name)
     moments = [state["exp_avg"].flatten()[0] for state in module.run_state.optimizer.state.values()]
     results[name] = {
-        # The first three were only inspected.
-        "seeds": [seed for env in envs[3:] for seed in env.seeds],
+        "seeds": [seed for env in envs for seed in env.seeds],
         "shared": {
             "weights": module.state_dict(),
             "progress": dataclasses.asdict(module.progress),

@@ -84,6 +84,7 @@ def test_advantages_stop_at_a_lost_life():
 
 
 @pytest.mark.parametrize(("env", "stickiness"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+@pytest.mark.lowest
 def test_an_id_alone_gives_the_standard_set_up(env, stickiness):
     module = DQNModule(env)
     assert module.policy.layout.blank_inputs(1)["observation"].shape == (1, 4, 84, 84)

@@ -52,6 +52,7 @@ def every_way_to_open(path):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.lowest
 def test_stored_checkpoints_keep_opening(algorithm, version):
     path = FIXTURES / f"v{version}/{algorithm}.ckpt"
     expected = json.loads(path.with_suffix(".json").read_text())

@@ -61,6 +61,7 @@ def test_the_other_algorithms_learn_cartpole(config, steps):
 
 
 @pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.lowest
 def test_every_shipped_config_starts(name, capsys):
     brief = [
         "--model.n_eval_episodes=1",

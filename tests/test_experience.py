@@ -140,6 +140,7 @@ def test_replayed_stacks_are_those_that_the_policy_saw():
 
 @pytest.mark.parametrize("make", [Masked, MaskedByMethod])
 @pytest.mark.parametrize("mode", ["ours", "workers", *(mode.value for mode in AutoresetMode)])
+@pytest.mark.lowest
 def test_masks_are_found_in_any_mode(make, mode):
     env, options = VECTOR_MODES[mode](make)  # It asserts that it gets no forbidden action.
     held = everything_in(quiet_fit(small("dqn", env, total_timesteps=100, **options)).replay)

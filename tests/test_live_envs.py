@@ -33,8 +33,6 @@ from untidy_envs import Bonus, KeptSeniority, Metered, Seniority, Windy
 from rl_lightning.envs.plain import pack, unpack
 from rl_lightning.errors import EnvError, OptionError
 
-pytestmark = pytest.mark.lowest
-
 KINDS = {
     "local": lambda make: (make, {}),
     "workers": lambda make: (make, {"n_workers": 2}),
@@ -47,6 +45,7 @@ def at_start(function):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.lowest
 def test_a_callback_reaches_every_environment(kind):
     answers = []
 

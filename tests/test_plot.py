@@ -73,6 +73,7 @@ def test_a_seed_that_ran_twice_counts_once():
     assert set(numbers(".", tags="loss")["runs"]) == {2}
 
 
+@pytest.mark.lowest
 def test_lines_are_named_by_what_differs():
     write_run("a", {10: 0}, gamma=0.9)
     write_run("b", {10: 0}, gamma=0.99)

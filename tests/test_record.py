@@ -33,6 +33,7 @@ def gif(file):
     return np.array([frame for frame, _ in frames]), sum(delay for _, delay in frames)
 
 
+@pytest.mark.lowest
 def test_a_gif_has_every_state_at_the_environments_rate():
     brief_run()
     episodes = record(BEST, "a.gif", episodes=2, trust=True)
@@ -103,6 +104,7 @@ def test_atari_is_recorded_whole_and_in_colour_as_the_policy_plays_it():
     assert np.ptp(frames[-1, 100, 5].astype(int)) > 50
 
 
+@pytest.mark.lowest
 def test_a_live_window_shows_the_frames_until_it_is_closed(monkeypatch):
     shown = []
 

@@ -57,6 +57,7 @@ def check_resume(build, stops):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.lowest
 def test_five_interruptions_change_nothing(algorithm):
     def build(seed=0):
         return small(algorithm, seed=seed, total_timesteps=900, **BUSY)

@@ -13,8 +13,6 @@ from toy_envs import Recall
 
 from rl_lightning.errors import EnvError
 
-pytestmark = pytest.mark.lowest
-
 ROWS = 6
 BOTH = spaces.Dict(gear=spaces.Discrete(3, start=-1), push=spaces.Box(2, 4, (2,)))
 CASES = {

@@ -152,6 +152,7 @@ def test_a_seed_that_diverges_counts_as_the_worst():
     assert report.score.iqm == -math.inf
 
 
+@pytest.mark.lowest
 def test_tuning_finds_the_best_setting_confirms_it_and_writes_a_config_for_fit(capsys):
     space = KNOB | {"net_arch": [[2], [3, 3]], "n_epochs": {"low": 1, "high": 2}}
     report = tune(TARGET, space, 12, **{**QUICK, "confirm_seeds": 2}, output="tuned.yaml")

@@ -94,6 +94,7 @@ class ForgetMoments(Callback):
 
 @pytest.mark.parametrize("callback", [Shrink, ForgetMoments])
 @pytest.mark.parametrize("setting", [False, True])
+@pytest.mark.lowest
 def test_a_callback_may_replace_weights_or_adams_state(callback, setting):
     stock = quiet_fit(small("ppo", total_timesteps=200), callbacks=[callback(), SeesEveryStep()])
     quick = quiet_fit(small("ppo", total_timesteps=200, compile=setting), callbacks=[callback()])

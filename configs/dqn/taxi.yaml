@@ -1,8 +1,8 @@
-# DQN on Taxi-v4, with its action masks.
+# DQN on Taxi, with its action masks.
 model:
   class_path: DQNModule
   init_args:
-    env: Taxi-v4
+    env: Taxi  # The newest version that Gymnasium has.
     total_timesteps: 150_000
     n_envs: 8
     train_freq: 1

@@ -1,8 +1,8 @@
-# PPO on Taxi-v4, with its action masks.
+# PPO on Taxi, with its action masks.
 model:
   class_path: PPOModule
   init_args:
-    env: Taxi-v4
+    env: Taxi  # The newest version that Gymnasium has.
     total_timesteps: 400_000
     n_envs: 16
     n_steps: 128

@@ -60,7 +60,7 @@ def window(rate: float, title: str) -> Iterator[Show]:
         pygame.event.clear()
         screen = pygame.display.get_surface() or pygame.display.set_mode(size, pygame.RESIZABLE)
         surface = pygame.image.frombuffer(picture.data, size, "RGB")
-        screen.blit(pygame.transform.scale(surface, screen.get_size()))
+        screen.blit(pygame.transform.scale(surface, screen.get_size()), (0, 0))
         pygame.display.flip()
         clock.tick(rate)
 
