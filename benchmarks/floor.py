@@ -10,6 +10,7 @@ from measure import our_module
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, Workload
 
+from rl_lightning.envs.batch import Turns
 from rl_lightning.experience.actor import Actor
 
 
@@ -38,7 +39,9 @@ def floor(workload: Workload, updates: int) -> tuple[float, float]:
 
     space = module.env_source.action_space
     actions = np.array([[space.sample() for _ in everyone] for _ in range(steps // 10)])
-    with contextlib.closing(module.env_source.open(workload.n_envs)) as envs:
+    with contextlib.closing(
+        module.env_source.open_for_training(policy.layout, workload.n_envs, Turns())
+    ) as envs:
         envs.reset(everyone, everyone)
         began = time.perf_counter()
         for row in actions:

@@ -12,15 +12,18 @@ LOCAL_PATH = "<local path>"
 
 _SURE = re.compile(
     r"(^|_)(pass(word|wd|phrase|code)?|pwd?|secrets?|credentials?|auth(ori[sz]ation)?|bearer|jwt"
-    r"|cookies?|(api|access|secret|private|licen[cs]e|auth)_?(keys?|token)|token)$|password"
+    r"|cookies?|login|(api|access|secret|private|licen[cs]e|auth)_?(keys?|token)|token)$|password"
 )
+_INSIDE_NAME = re.compile(r"(^|_)(secret|tokens?|(api|access|private)_?keys?)(_|$)")
 _COUNT_OR_SYMBOL = re.compile(
-    r"(^|_)(n|num|max|per|use|pad|eos|bos|unk|sep|cls|mask|start|end|stop)_(token|pass|auth)$"
+    r"(^|_)(n|num|max|per|use|pad|eos|bos|unk|sep|cls|mask|start|end|stop|special)_(tokens?|pass|auth)"
+    r"|_(ids?|file|path|name|env|type|mode)$"
 )
 _WORD = re.compile(r"[a-z_./]{1,24}")
 _INSIDE_TEXT = re.compile(
-    r"://[^/\s@]*:[^/\s@]+@|://[^/\s@:]{16,}@|\bBearer \S"
-    r"|(^|[?&; ])(--)?[\w-]*(key|token|password|pwd|secret|sig(nature)?)=[^&;\s]",
+    r"://[^/\s@]*:[^/\s@]+@|https?://[^/\s@]+@|://[^/\s@:]{16,}@|\bBearer \S"
+    r"|(^|[?&; ])(--)?[\w-]*(key|token|password|pwd|secret|sig(nature)?)=[^&;\s]"
+    r"|(api.?key|token|password|secret)(\"\s*:\s*\"|'\s*:\s*')|--[\w-]*(key|token|password) \S",
     re.IGNORECASE,
 )
 
@@ -31,8 +34,9 @@ def is_secret(name: object, value: object) -> bool:
         return True
     if isinstance(value, bool | float | None) or (isinstance(value, int) and value < 1000):
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower()
-    if _SURE.search(words):
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower().rstrip("_0123456789")
+    is_text = isinstance(value[0] if isinstance(value, list | tuple) and value else value, str)
+    if _SURE.search(words) or (is_text and _INSIDE_NAME.search(words)):
         is_empty = isinstance(value, str | list | tuple | dict) and not value
         return not (is_empty or _COUNT_OR_SYMBOL.search(words))
     # Many a key, such as goal_key="desired_goal", only names an entry.
@@ -77,11 +81,14 @@ def withheld(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 def _is_local_path(_: object, value: object) -> bool:
     """A name such as ROS's `/cmd_vel` only looks like one."""
-    if not isinstance(value, str):
-        return False
-    path = re.sub(r"^(file://|sqlite:///)", "", value)
-    top = re.match(r"(\w:)?[/\\]+[^/\\]+", path)
-    return top is not None and os.path.exists(top[0])
+    if isinstance(value, dict):
+        return any(_is_local_path("", key) for key in value)
+    tops = (
+        re.findall(r"(?:^|[=, ]|file://|sqlite:///)((?:\w:)?[/\\]+[^/\\]+)", value)
+        if isinstance(value, str)
+        else []
+    )
+    return any(map(os.path.exists, tops))
 
 
 def _replaced(data: Any, name: object, applies: Callable[[object, Any], bool], mark: str) -> Any:
@@ -90,6 +97,14 @@ def _replaced(data: Any, name: object, applies: Callable[[object, Any], bool], m
     if isinstance(data, dict):
         return {key: _replaced(item, key, applies, mark) for key, item in data.items()}
     if isinstance(data, list | tuple):
-        items = [_replaced(item, "", applies, mark) for item in data]
+        # In a pair, and after a flag, the item before is the name.
+        names = [
+            "",
+            *(
+                each if isinstance(each, str) and (len(data) == 2 or each[:2] == "--") else ""
+                for each in data
+            ),
+        ]
+        items = [_replaced(item, names[n], applies, mark) for n, item in enumerate(data)]
         return items if isinstance(data, list) else tuple(items)
     return data

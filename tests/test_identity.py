@@ -45,7 +45,14 @@ class Guard(gymnasium.Wrapper):
         *((name, WORD, True) for name in ("key", "apiKey", "HF_TOKEN", "db-password", "auth")),
         ("server", f"tcp://me:{WORD}@localhost", True),
         ("url", f"http://localhost/?token={WORD}", True),
+        *(
+            (name, WORD, True)
+            for name in ("api_key2", "token_prod", "API_KEY_LIVE", "secret_value")
+        ),
+        ("tokens", [WORD], True),
+        ("options", f'{{"api_key": "{WORD}"}}', True),
         ("password", 123456, True),
+        ("token_file", "a.txt", False),
         ("goal_key", "desired_goal", False),
         ("pad_token", "<pad>", False),
         ("max_tokens", 4096, False),
@@ -61,7 +68,11 @@ def test_a_secret_reaches_no_file_and_no_message_by_any_way_in(capsys):
     options = dict(
         env=functools.partial(guarded, api_key=WORD),
         eval_env=Salaried,
-        eval_env_kwargs={"login": {"token": WORD}},
+        eval_env_kwargs={
+            "user": {"token": WORD},
+            "words": ["-v", "--token", WORD],
+            "pairs": [("api_key", WORD)],
+        },
         wrappers=[{"class_path": f"{__name__}:Guard", "init_args": {"password": WORD}}],
         total_timesteps=64,
         n_steps=16,
@@ -101,7 +112,10 @@ def test_the_best_checkpoint_holds_no_local_path():
     fit(small("ppo", Salaried, total_timesteps=1), default_root_dir="donor")
     flags = small_flags("ppo", env="toy_envs:Salaried", init_from=here / "donor" / BEST)
     cli(
-        "fit", *flags, f"--model.env_kwargs.data={here}/a.csv", f"--trainer.default_root_dir={here}"
+        "fit",
+        *flags,
+        f"--model.env_kwargs.data=--file={here}/a.csv",
+        f"--trainer.default_root_dir={here}",
     )
     assert BEST not in files_with(here)
     cli("test", "--ckpt_path", BEST, "--trust")

@@ -258,3 +258,54 @@ def test_a_series_of_episodes_is_scored_whole_and_shared_out_in_training():
     module.learn = noting
     assert score_of(quiet_fit(module)) == 4 * 4.5
     assert sorted(scores) == list(range(16))
+
+
+class Rewinding(Salaried):
+    """A seed takes it back to its first record."""
+
+    def reset(self, *, seed=None, options=None):
+        self.wage = 0.0 if seed is not None else self.wage + 1
+        return super().reset(seed=seed)
+
+    def state_dict(self):
+        return {"wage": self.wage}
+
+    def load_state_dict(self, state):
+        self.wage = state["wage"]
+
+
+def test_a_series_that_a_seed_rewinds_goes_on_and_resumes_exactly():
+    def build():
+        return small("ppo", Rewinding, n_steps=9, n_eval_episodes=10, total_timesteps=400)
+
+    assert score_of(fit(build(), default_root_dir="whole")) == 4 * 4.5
+    assert max(values_of("train/episode_return", "whole" / RUN)) > 4 * 40
+    fit(build(), callbacks=[StopAt(150)])
+    fit(build(), LAST)
+    assert_same_run(RUN, "whole" / RUN)
+
+
+def test_a_split_that_is_loaded_into_a_global_never_reaches_training():
+    loaded = {}
+
+    class Split(Salaried):
+        wage = property(lambda _: loaded["wage"], lambda _, wage: loaded.update(wage=wage))
+
+    fit(small("ppo", Split, eval_env_kwargs={"wage": 5}))
+    assert (values_of("train/episode_return"), values_of("eval/episode_return")) == ({4}, {20})
+
+
+def test_a_copy_keeps_the_views_of_an_array():
+    class Viewed(Lamp):
+        def __init__(self):
+            self.table = np.zeros((3, 2), np.float32, order="F")
+            self.cell = self.table[1, 1:]
+
+        def observe(self):
+            self.cell[:] = self.lit
+            return self.table[1, 1:].copy()
+
+    copied, built = (quiet_fit(small("ppo", env)) for env in (Viewed(), Viewed))
+    assert_same(copied.state_dict(), built.state_dict())
+    with pytest.raises((EnvError, OptionError), match="no longer share their memory"):
+        quiet_fit(small("ppo", Viewed(), n_workers=1))

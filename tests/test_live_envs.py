@@ -76,6 +76,16 @@ def test_mistaken_calls(call, message):
         fit(small("ppo", Salaried), callbacks=[at_start(lambda module: call(module.envs))])
 
 
+def test_each_environment_gets_a_value_of_its_own():
+    def check(module):
+        module.envs.set_attr("notes", {"seen": []})
+        first, second = module.envs.get_attr("notes")
+        assert first == second
+        assert first["seen"] is not second["seen"]
+
+    assert fit(small("ppo", Salaried, total_timesteps=1), callbacks=[at_start(check)]).num_updates
+
+
 def harden(module):
     module.envs.call("blow", 0.01)
     module.envs.set_attr("length", 0.5 + module.num_timesteps / 1000)

@@ -149,6 +149,7 @@ def test_rewards_and_flags_in_containers_change_nothing(pack):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
+        (0, torch.ones(1, requires_grad=True), "an observation"),
         (1, torch.ones(2), "a reward that is not one number"),
         (2, (False, False), "a value for terminated that is not one True or False"),
         (3, "False", "a value for truncated"),
@@ -157,6 +158,7 @@ def test_rewards_and_flags_in_containers_change_nothing(pack):
         (4, [1], "an info that is not a dictionary"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_what_has_no_one_meaning_is_refused(place, value, message):
     class Odd(Lamp):
         def step(self, action):

@@ -2,17 +2,18 @@
 
 import contextlib
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import ALGORITHMS, BEST, assert_same, cli, fit, learner, mean_return, quiet_fit, small
-from toy_envs import Lamp, Masked, MaskedByMethod
+from toy_envs import Lamp, Masked, MaskedByMethod, Salaried
 
 from rl_lightning import load_policy
 from rl_lightning.errors import EnvError
 
-pytestmark = pytest.mark.lowest
+pytestmark = [pytest.mark.lowest, pytest.mark.filterwarnings("ignore:.*precision lowered")]
 
 
 class Bright(Lamp):
@@ -20,7 +21,7 @@ class Bright(Lamp):
     wage = 50.0
 
     def observe(self):
-        return np.float32([500 + 3 * self.lit])
+        return np.float32([500 + 0.1 * self.lit])
 
 
 def normalized():
@@ -30,6 +31,7 @@ def normalized():
 def clipped():
     env = normalized()
     env = wrappers.TransformObservation(env, lambda x: np.clip(x, -5, 5), env.observation_space)
+    env = wrappers.DtypeObservation(env, np.float16)
     return wrappers.RecordEpisodeStatistics(wrappers.ClipReward(env, -5, 5))
 
 
@@ -80,6 +82,35 @@ def test_what_cannot_be_moved_into_the_policy_is_refused():
         pytest.raises(EnvError, match=r"AsyncVectorEnv.*normalize_observations"),
     ):
         small("ppo", env)
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["observation", "reward"])
+def test_any_wrapper_is_judged_by_what_it_does_to_the_values(place):
+    class Own(gymnasium.Wrapper):
+        def __init__(self, limit):
+            super().__init__(normalized())
+            self.limit = limit
+
+        def step(self, action):
+            result = list(self.env.step(action))
+            result[place] = np.clip(result[place], -self.limit, self.limit)
+            return tuple(result)
+
+    assert small("ppo", lambda: Own(np.inf)).options.normalize_rewards
+    with pytest.raises(EnvError, match="Own transforms what Normalize"):
+        small("ppo", lambda: Own(10))
+
+
+def test_a_normaliser_inside_another_environment_is_refused():
+    with pytest.raises(EnvError, match="Salaried holds a Normalize"):
+        small("ppo", lambda: Salaried(inner=normalized()))
+
+
+@pytest.mark.parametrize("env", [Masked, MaskedByMethod])
+def test_a_mask_for_other_actions_is_refused(env):
+    with pytest.raises(EnvError, match="TransformAction changes the actions, but not their mask"):
+        small("ppo", lambda: wrappers.TransformAction(env(), lambda action: 5 - action, None))
+    assert small("ppo", lambda: wrappers.TransformAction(env(), int, None)).policy.spec.masked
 
 
 class MaskInArray(Masked):

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
@@ -23,7 +24,7 @@ def faithful_copy(env: Any) -> Any:
         raise Uncopyable(reason)
     copies: dict[int, Any] = {}
     try:
-        twin = copy.deepcopy(env, copies)
+        twin = deep_copy(env, copies)
     except Exception as error:
         raise Uncopyable(f"it holds something that Python cannot copy ({error})") from None
     if twin.unwrapped is env.unwrapped:
@@ -32,6 +33,34 @@ def faithful_copy(env: Any) -> Any:
         if id(item) in copies and (name := _lost_attribute(item, copies[id(item)])):
             raise Uncopyable(f"a copy would lose {type(item).__name__}.{name}")
     return twin
+
+
+def deep_copy(root: Any, copies: dict[int, Any] | None = None) -> Any:
+    """As `copy.deepcopy`, but arrays that share their memory still do so in the copy."""
+    copies = {} if copies is None else copies
+    for whole, views in shared_arrays(root):
+        twin = copies[id(whole)] = whole.copy("K")
+        for view in views:
+            offset = view.ctypes.data - whole.ctypes.data
+            copies[id(view)] = np.ndarray(
+                view.shape, view.dtype, twin.ravel("K"), offset, view.strides
+            )
+    return copy.deepcopy(root, copies)
+
+
+def shared_arrays(root: Any) -> list[tuple[np.ndarray, list[np.ndarray]]]:
+    """Each array that `root` reaches in several ways, with its views."""
+    ways: dict[int, tuple[np.ndarray, list[np.ndarray]]] = {}
+    for item in reachable(root):
+        if type(item) is np.ndarray and item.flags.writeable and not item.dtype.hasobject:
+            whole = item.base if type(item.base) is np.ndarray else item
+            if whole.flags.forc:
+                ways.setdefault(id(whole), (whole, []))[1].append(item)
+    return [
+        (whole, [each for each in arrays if each is not whole])
+        for whole, arrays in ways.values()
+        if len(arrays) > 1
+    ]
 
 
 def rebuilt_part(root: Any) -> str | None:

@@ -20,7 +20,7 @@ from gymnasium.vector.utils import iterate
 
 from rl_lightning.envs.actions import random_action
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs
-from rl_lightning.envs.layers import layers_of
+from rl_lightning.envs.layers import Lasting, layers_of
 from rl_lightning.envs.layout import Arrays, Layout
 
 ONE_WORLD = "its instances share one world"
@@ -43,6 +43,28 @@ class Habits(NamedTuple):
     """An episode depends on those before it, alike in every instance, as with a cursor."""
     ignores_seed: bool = False
     """It depends on nothing else, so that instances would all play the same ones."""
+    rewinds: bool = False
+    """A seed takes it back to the start of a series. Only a reset without one goes on."""
+
+
+class SeededOnce(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For an environment that a seed rewinds. Later seeds go straight to its generator."""
+
+    __slots__ = ("_state_when_built",)
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._state_when_built: str | None = self._state()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        is_fresh = self._state_when_built is not None and self._state_when_built == self._state()
+        self._state_when_built = None
+        if not is_fresh and seed is not None:
+            self.unwrapped.np_random = np.random.default_rng(seed)
+        return self.env.reset(seed=seed if is_fresh else None)
+
+    def _state(self) -> str:
+        return repr(Lasting(list(layers_of(self.env))).state())
 
 
 class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -60,7 +82,7 @@ class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         for generator in _global_generators():
-            generator.seed(seed)
+            generator.seed(seed or 0)
         return self._keeping(self.env.reset(seed=seed))
 
     def step(self, action: Any) -> Any:
@@ -115,13 +137,32 @@ def examine(pair: EnvBatch, layout: Layout, action_space: Space[Any]) -> Habits:
             return Habits()
         return Habits(carries_on=True, ignores_seed=play(0) == play(1, seed=2))
 
-    # A cursor need not show in a few steps, but then the seed should.
     has_moved = is_alike and _attributes(pair) != attributes
+    if _rewinds(pair):
+        return Habits(rewinds=True)
+
+    # A cursor need not show in a few steps, but then the seed should.
     carries_on = has_moved and play(1, seed=2) == first
     for _ in range(_CONFIRMATIONS):
         if play(0, disturb=True) == first or play(0) != first:
             return Habits(carries_on=carries_on)
     return Habits(alone=ONE_WORLD)
+
+
+def is_same_play(
+    plays: Callable[[bool], EnvBatch], layout: Layout, action_space: Space[Any]
+) -> bool:
+    """Whether an instance that `plays(True)` has disturbed plays as those of `plays(False)` do."""
+
+    def play(disturbed: bool) -> list[Any]:
+        with contextlib.closing(plays(disturbed)) as envs:
+            steps = _play(envs, 0, layout, action_space, 1, _FEWEST_STEPS)
+            return [([rows.tobytes() for rows in raw.values()], *rest) for raw, *rest in steps]
+
+    with contextlib.suppress(Exception):
+        first = play(False)
+        return any(play(True) == first or play(False) != first for _ in range(_CONFIRMATIONS))
+    return True
 
 
 def find_origins(env: Any, observation: Any, layout: Layout) -> Arrays:
@@ -159,6 +200,27 @@ def _play(
         if outcome.endings:
             raw = envs.reset([index], [1000 * seed + step])
         yield raw, outcome.rewards[index], bool(outcome.endings)
+
+
+def _rewinds(pair: EnvBatch) -> bool:
+    """Whether something is the same after any seed, and then alike but different without one."""
+
+    def after_reset(index: int, seed: int | None) -> dict[str, Any]:
+        raw, snapshot = pair.reset([index], [seed]), pair.snapshots()[index]
+        seen = {name: rows.tobytes() for name, rows in raw.items()}
+        return {**seen, **snapshot["attributes"], "state": repr(snapshot["now"])}
+
+    with contextlib.suppress(Exception):
+        start = after_reset(0, 1)
+        names = set(start)
+        for seed in range(2, 2 + 4 * _CONFIRMATIONS, 2):
+            seeded = after_reset(0, seed), after_reset(1, seed + 1)
+            names = {name for name in names if all(each[name] == start[name] for each in seeded)}
+            one, other = after_reset(0, None), after_reset(1, None)
+            if not (names := {name for name in names if one[name] == other[name] != start[name]}):
+                return False
+        return True
+    return False
 
 
 def _attributes(pair: EnvBatch) -> Any:

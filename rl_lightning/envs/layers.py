@@ -23,7 +23,10 @@ class Call(NamedTuple):
 
     def value_for(self, index: int) -> Any:
         assert self.values is not None
-        return self.values[index % len(self.values)]
+        value = self.values[index % len(self.values)]
+        with contextlib.suppress(NotPlain):  # A copy of its own, as it would get in a worker.
+            return unpack(pack(value))
+        return value
 
     def on(self, env: Any, index: int) -> Any:
         """The outermost layer that has the name answers. A new one goes to the innermost."""

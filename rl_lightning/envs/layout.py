@@ -168,7 +168,7 @@ class Layout:
             stacked = _exact_array(values, dtype)
             if stacked.shape[1:] == leaf.shape:
                 return stacked if origin is None else self.convert(leaf, stacked)
-        except (LookupError, TypeError, ValueError, OverflowError):
+        except (LookupError, TypeError, ValueError, OverflowError, RuntimeError):
             pass
         # Only now, off the fast path, find out which observation is at fault.
         faults = ((index, _fault(leaf, value, dtype)) for index, value in enumerate(observations))
@@ -203,7 +203,7 @@ def _fault(leaf: Leaf, value: Any, dtype: Any) -> str:
         return f"an observation with no '{leaf.name}', which its observation_space declares."
     try:
         shape = _exact_array(value, dtype).shape
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return f"an {leaf.name} that does not fit {leaf.space}: {value!r:.80}."
     if shape != leaf.shape:
         return f"an {leaf.name} of shape {shape}, but observation_space declares {leaf.shape}."

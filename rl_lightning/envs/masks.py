@@ -6,9 +6,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import Space
+from gymnasium.utils.env_checker import data_equivalence
 
 from rl_lightning.envs.contract import BadOutput
+from rl_lightning.envs.layers import is_stock, layers_of
 from rl_lightning.envs.spaces import choice_counts
+from rl_lightning.errors import EnvError
 
 MASK = "action_mask"
 MASK_ATTRIBUTE = "action_masks"
@@ -25,6 +28,24 @@ def read_mask(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Any:
 def refuse_late_mask(index: int, action_space: Space[Any]) -> None:
     if choice_counts(action_space):
         raise BadOutput(index, f"an {MASK} in info, but reset() gave none. Give it there too.")
+
+
+def refuse_renamed_actions(env: Any) -> None:
+    """A mask from inside a wrapper that only translates actions is about other actions."""
+    for layer in layers_of(env):
+        is_translator = type(layer).step is gymnasium.ActionWrapper.step
+        if hasattr(layer, MASK_ATTRIBUTE) or not (is_translator or is_stock(layer)):
+            return
+        if is_translator and not isinstance(layer, gymnasium.wrappers.StickyAction):
+            actions = [layer.action_space.sample() for _ in range(20)]
+            if not all(
+                data_equivalence(np.array(layer.action(a)).tolist(), np.array(a).tolist())
+                for a in actions
+            ):
+                raise EnvError(
+                    f"{type(layer).__name__} changes the actions, but not their mask. Have it "
+                    f"translate info['{MASK}'] too, or give it an {MASK_ATTRIBUTE}() of its own."
+                )
 
 
 def stack_masks(masks: Sequence[Any], size: int) -> np.ndarray:

@@ -4,6 +4,7 @@ Each has statistics of its own, which no checkpoint holds, and it hides the true
 """
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -18,7 +19,8 @@ from gymnasium.vector import (
 )
 from gymnasium.wrappers import vector as vector_wrappers
 
-from rl_lightning.envs.layers import layers_of
+from rl_lightning.contents import reachable
+from rl_lightning.envs.layers import is_stock, layers_of
 from rl_lightning.errors import EnvError
 
 
@@ -91,10 +93,13 @@ def _only_clips(layer: Any, kind: _Kind) -> bool:
 
     One that rearranges them can stay. A clip must go, as our own normalisers have one.
     """
-    is_single, is_vector = (isinstance(layer, each) for each in kind.transformers)
-    if not (is_single or is_vector):
+    is_vector, does_more = isinstance(layer, VectorEnv), not isinstance(layer, kind.transformers)
+    if does_more and is_stock(layer):
         return False
-    transform = getattr(layer, kind.method + "s" * is_vector)
+    if does_more:
+        transform = functools.partial(_through_step, layer, kind)
+    else:
+        transform = getattr(layer, kind.method + "s" * is_vector)
     if kind.method == "observation":
         shape = layer.env.observation_space.shape
     else:
@@ -107,15 +112,51 @@ def _only_clips(layer: Any, kind: _Kind) -> bool:
         near, far = (
             np.hstack([_flat(transform(scale * each)) for each in small]) for scale in (1, _LARGE)
         )
-    follows = np.isclose(far, _LARGE * near, rtol=0.01)
+    follows = np.isclose(far, _LARGE * near, rtol=1e-5)
     if follows.any() and (follows | (far == near)).all():
         return False
-    if near.size == small.size and np.allclose(near, small.ravel(), rtol=0.01):
+    if not does_more and near.size == small.size and np.allclose(near, small.ravel(), rtol=0.01):
         return True
     raise EnvError(
         f"{type(layer).__name__} transforms what {kind.normalizers[0].__name__} gives, whose "
         f"statistics no checkpoint holds. Move it inside, or use {kind.option} in place of both."
     )
+
+
+def _through_step(layer: Any, kind: _Kind, value: np.ndarray) -> Any:
+    """What a copy of any wrapper makes of a value, with no step of the environment inside."""
+    inner, is_vector = copy.copy(layer.env), isinstance(layer, VectorEnv)
+    nothing = np.zeros(layer.num_envs if is_vector else ())[()]
+    is_reward = kind.method == "reward"
+    try:
+        seen = copy.deepcopy(inner.observation_space).sample() if is_reward else value
+        inner.reset = lambda **_: (seen, {})
+        inner.step = lambda _: (
+            seen,
+            value[()] if is_reward else nothing,
+            nothing > 0,
+            nothing > 0,
+            {},
+        )
+        inner.close = lambda **_: None
+        twin = copy.deepcopy(layer, {id(layer.env): inner})
+        twin.reset(seed=0)
+        return twin.step(twin.action_space.sample())[is_reward]
+    except Exception:  # It needs the real thing, so its business is with something else.
+        return value
+
+
+def refuse_inner_normalizers(env: Any) -> None:
+    """An environment that holds another hides that one's chain from us."""
+    chain = list(layers_of(env))
+    for item in reachable(chain[-1]) if not is_stock(chain[-1]) else ():
+        for kind in _KINDS:
+            is_moving = isinstance(item, kind.normalizers) and item.update_running_mean  # type: ignore[attr-defined]
+            if is_moving and item.unwrapped is not env.unwrapped:
+                raise EnvError(
+                    f"{type(chain[-1]).__name__} holds a {type(item).__name__}, whose statistics "
+                    f"no checkpoint can reach. Use {kind.option} in its place."
+                )
 
 
 def _flat(value: Any) -> np.ndarray:

@@ -17,7 +17,8 @@ from rl_lightning.envs.habits import Habits
 from rl_lightning.envs.info import InfoKeys
 from rl_lightning.envs.layers import Lasting, is_stock, layers_of
 from rl_lightning.envs.layout import Layout
-from rl_lightning.envs.masks import MASK, read_mask
+from rl_lightning.envs.masks import MASK, read_mask, refuse_renamed_actions
+from rl_lightning.envs.normalizing import refuse_inner_normalizers
 from rl_lightning.envs.spaces import check_action_space, choice_counts
 from rl_lightning.envs.supply import NoFurtherInstance, Supply
 from rl_lightning.envs.vector import VectorEnvs, check_last_observations, read_masks
@@ -51,6 +52,8 @@ class EnvSource:
             raise OptionError(f"n_workers would copy {kwargs_name}, and {reason}. Set it to 0.")
         self._ready_vector = env if isinstance(env, VectorEnv) else None
         self._has_lent = False
+        self.disturbs_training = False
+        """Its instances must not be open while another source's train."""
         self._supply = Supply(env, kwargs, wrappers, kwargs_name)
         self._is_stock = isinstance(env, str) and not wrappers
         if not (self._supply.copies and self._inspect_copy()):
@@ -66,6 +69,9 @@ class EnvSource:
         if self._supply.only or self._is_stock:
             return Habits(alone=self._supply.only)
         found = self._try_pair(min(self._n_workers, 1))
+        if found.rewinds:
+            self._supply.seed_only_once()
+            found = self._try_pair(min(self._n_workers, 1))
         if found.alone and self._n_workers > 1 and not (apart := self._try_pair(2)).alone:
             return apart._replace(one_per_process=True)
         if found.alone == habits.ONE_WORLD and (self.vector_size or 0) > 1:
@@ -76,6 +82,21 @@ class EnvSource:
         if found.alone and self._supply.copies:
             self._supply.only = found.alone
         return found
+
+    def is_changed_by(self, other: "EnvSource") -> bool:
+        """Whether building the other's instances changes ours, as by loading data into a global."""
+        if self._is_stock or self._n_workers or self._supply.original or self.vector_size:
+            return False
+        with contextlib.ExitStack() as closing:
+
+            def opened(disturbed: bool) -> EnvBatch:
+                closing.close()
+                envs = self._supply.pair(self.layout, range(1))
+                if disturbed:
+                    closing.callback(other._supply.pair(self.layout, range(1)).close)
+                return envs
+
+            return not habits.is_same_play(opened, self.layout, self.action_space)
 
     def most_instances(self, wanted: int) -> int:
         """How many of them can train side by side."""
@@ -174,6 +195,7 @@ class EnvSource:
 
     def _inspect(self, env: Any) -> None:
         self._is_stock &= is_stock(env.unwrapped)
+        refuse_inner_normalizers(env)
         self.vector_size: int | None = env.num_envs if isinstance(env, VectorEnv) else None
         prefix = "single_" if self.vector_size else ""
         for name in (f"{prefix}observation_space", f"{prefix}action_space"):
@@ -188,7 +210,8 @@ class EnvSource:
         if choices and names_a_mask and not self.layout.mask_leaves:
             raise EnvError(
                 f"The observation's {MASK} is {self.observation_space[MASK]}, but the actions need "
-                f"{sum(choices)} entries. Give it those, or another name."
+                f"{sum(choices)} entries. Give it those, or another name. To stack "
+                "frames, use frame_stack."
             )
         self.time_limit: int | None = getattr(env.spec, "max_episode_steps", None)
 
@@ -200,6 +223,8 @@ class EnvSource:
             observation, info = read_reset(env.reset(seed=0))
             mask = read_masks(env, info)[0] if self.vector_size else read_mask(env, info)
             self.layout.masked = bool(choices) and mask is not None
+            if self.layout.masked or self.layout.mask_leaves:
+                refuse_renamed_actions(env)
             if not self._is_stock:
                 if self.vector_size:
                     observation = next(iterate(env.observation_space, observation))

@@ -1,7 +1,6 @@
 """Where instances of an environment come from: a function, copies of one, or that one itself."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from rl_lightning.contents import reachable
 from rl_lightning.envs import factory
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs, Turns, close_all
 from rl_lightning.envs.contract import check_class
-from rl_lightning.envs.copying import Uncopyable, faithful_copy
-from rl_lightning.envs.habits import OwnGenerators
+from rl_lightning.envs.copying import Uncopyable, deep_copy, faithful_copy, shared_arrays
+from rl_lightning.envs.habits import OwnGenerators, SeededOnce
 from rl_lightning.envs.info import InfoKeys
 from rl_lightning.envs.layout import Layout
 from rl_lightning.envs.vector import VectorEnvs
@@ -55,18 +54,21 @@ class Supply:
 
     def sample(self) -> tuple[Any, set[str]]:
         """An instance to look at, and the options that stand in for its normalisers."""
-        env = copy.deepcopy(self.original) if self.copies else self._create()
+        env = deep_copy(self.original) if self.copies else self._create()
         if self.original is None and self._comes_again(env):
             self.original, self.only = env, _SAME_INSTANCE
             env = factory.kept_open(env)
         return factory.wrapped(env, self._wrappers, close_on_failure=not self.copies)
+
+    def seed_only_once(self) -> None:
+        self._wrappers = [*self._wrappers, SeededOnce]
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
         """Meanwhile, all copies are of the user's instance as it is now."""
         original = self.original
         if self.copies:
-            self.original = copy.deepcopy(original)
+            self.original = deep_copy(original)
         try:
             yield
         finally:
@@ -90,9 +92,10 @@ class Supply:
         return VectorEnvs(envs[0], layout, {})
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.only:
+        is_aliased = self.copies and shared_arrays(self.original)
+        if reason := self.only or (is_aliased and "its arrays would no longer share their memory"):
             raise OptionError(
-                f"The environment cannot go to another process, because {self.only}. Give env a "
+                f"The environment cannot go to another process, because {reason}. Give env a "
                 "function that builds it."
             )
         return {**vars(self), "_create": None} if self.copies else vars(self)
@@ -128,5 +131,5 @@ class Supply:
         if self.only:
             return factory.kept_open(self.original)
         if type(self.original) is SyncVectorEnv:  # Single members can pause, and take seeds.
-            return copy.deepcopy(self.original.envs[index % self.original.num_envs])
-        return copy.deepcopy(self.original) if self.copies else self._create()
+            return deep_copy(self.original.envs[index % self.original.num_envs])
+        return deep_copy(self.original) if self.copies else self._create()

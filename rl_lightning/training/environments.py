@@ -123,6 +123,6 @@ class EvaluationEnvs:
 
     def _training_in_the_way(self) -> TrainingEnvs | None:
         training = self._training()
-        if training is not None and training.source.habits.alone and self._source.habits.alone:
+        if training is None or self._source.disturbs_training:
             return training
-        return None
+        return training if training.source.habits.alone and self._source.habits.alone else None

@@ -116,6 +116,8 @@ class Fit(Session):
                 self._alone = source.habits.alone
             if self.pacing.evaluates and (self._alone or module.options.n_eval_episodes > 1):
                 _ = module.eval_source.habits
+            if self.pacing.evaluates and not self._alone and module.eval_source is not source:
+                module.eval_source.disturbs_training = source.is_changed_by(module.eval_source)
         if self._alone and module.options.video_freq:
             raise OptionError(f"video_freq needs an environment of its own, but {self._alone}.")
 
