@@ -207,6 +207,9 @@ class ByRank(Counter):
     def __init__(self):
         super().__init__(7 if os.environ.get("RANK") == "1" else 3)
 
+    def observe(self):
+        return self.np_random.random(1, np.float32)
+
 
 class ThreeLives(Counter):
     """Each life takes two steps, and the second pays 5."""
