@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import torch
+from lightning import Trainer
 from measure import our_module
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, Workload
@@ -26,12 +27,17 @@ def matrix_rate() -> float:
 
 def floor(workload: Workload, updates: int) -> tuple[float, float]:
     """Seconds for the environments alone, under random actions; and for the products alone."""
-    module = our_module(workload)
+    module, batches = our_module(workload, compile=False), []
+    update = module.update
+    module.update = lambda batch: batches.append(batch) or update(batch)
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    with contextlib.redirect_stdout(sys.stderr):
+        Trainer(accelerator="cpu", max_steps=1, **quiet).fit(module)
+    batch = batches[0]
     policy, everyone = module.policy, list(range(workload.n_envs))
     actor = Actor(policy, workload.n_envs)
     with FlopCounterMode(display=False) as acting:
         actor(policy.layout.blank_inputs(workload.n_envs), 0.0)
-    batch = module.example_batch(workload.options["batch_size"])
     with FlopCounterMode(display=False) as updating:
         module.loss(batch).value.backward()
     steps = workload.steps // workload.n_envs

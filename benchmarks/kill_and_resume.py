@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 EAGER_TO_SAVE = """
 import sys
 from rl_lightning.cli.main import main
-from rl_lightning.training import saving
+from rl_lightning.training.callbacks import saving
 saving.MIN_SECONDS_BETWEEN_SAVES, saving.SAVING_SHARE = 0, 1
 main(sys.argv[1:])
 """

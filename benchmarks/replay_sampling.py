@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rl_lightning.envs.batch import Ending
 from rl_lightning.envs.layout import Layout
 from rl_lightning.experience.collector import Step
-from rl_lightning.experience.replay import ReplayBuffer, SampleRoom
+from rl_lightning.experience.replay import ReplayBuffer
 
 LAYOUT = Layout(spaces.Box(0, 255, (84, 84), np.uint8), frames=4)
 N_ENVS, GAME_STEPS, BATCH = 100, 1000, 32
@@ -25,7 +25,7 @@ def filled(capacity: int) -> ReplayBuffer:
 
 
 def microseconds(replay: ReplayBuffer, n_steps: int) -> float:
-    source, room, times = np.random.default_rng(0), SampleRoom(LAYOUT, BATCH), []
+    source, room, times = np.random.default_rng(0), replay.room(BATCH), []
     for _ in range(3000):
         errors, began = source.random(BATCH), time.perf_counter()
         rows = replay.choose(BATCH, source)

@@ -15,12 +15,12 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from peers import peer_python
 
+from rl_lightning.checkpoints.run_folder import BEST, LAST
 from rl_lightning.launch.lightning_cli import RLCLI, quiet_lightning
 from rl_lightning.launch.settings import Settings
 from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.training import score_checkpoint
 from rl_lightning.training import host
-from rl_lightning.training.run_folder import BEST, LAST
 
 FOLDER = Path(__file__).with_name(".runs")
 TEST_EPISODES = 100
@@ -56,7 +56,7 @@ def our_job(config: Any, seed: int, **options: Any) -> Job:
     """It names every option, so that a new default means a new run."""
     settings = Settings.of(config, options)
     with quiet_lightning():
-        settings.options = RLCLI(settings).model.plain_options
+        settings.options = RLCLI(settings).model.description.options
     return Job("ours", {"config": settings.to_config(), "seed": seed})
 
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from rl_lightning import DQNModule, PPOModule, REINFORCEModule
-from rl_lightning.algorithms.options import Options
 from rl_lightning.cli.help import option_rows
+from rl_lightning.training.options import Options
 
 PAGES = {
     "configuration.md": Options,

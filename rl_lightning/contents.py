@@ -17,6 +17,9 @@ import numpy as np
 
 from rl_lightning.redaction import is_secret
 
+IDENTITY = ".identity"
+"""The file in which a run keeps digests of the Python objects among its options."""
+
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range, os.PathLike)
 _SHARED = (type, ModuleType, logging.Logger)
 """No object owns these, and through them it would reach the whole program."""
@@ -36,7 +39,7 @@ def reachable(root: Any, *, through_functions: bool = False) -> Iterator[Any]:
             if not isinstance(item, FunctionType):
                 pending += gc.get_referents(item)
             elif through_functions and not item.__code__.co_filename.startswith(_LIBRARIES):
-                pending += _surroundings(item)
+                pending += surroundings(item)
 
 
 def fingerprint(value: Any) -> str:
@@ -108,7 +111,7 @@ def _parts(value: Any) -> list[Any]:
     if home != "__main__" and getattr(sys.modules.get(home), str(name), None) is value:
         return [home, name]
     if isinstance(value, FunctionType):
-        return [value.__code__, *_surroundings(value)]
+        return [value.__code__, *surroundings(value)]
     if isinstance(value, type):
         own = {key: item for key, item in vars(value).items() if callable(item) or key[:2] != "__"}
         return [name, value.__bases__, own]
@@ -137,7 +140,7 @@ def _telling(entries: dict[Any, Any]) -> list[tuple[Any, Any]]:
     ]
 
 
-def _surroundings(function: FunctionType) -> list[Any]:
+def surroundings(function: FunctionType) -> list[Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     named = {name: held[0] for name, cell in cells if (held := gc.get_referents(cell))}
     for name in _globals_read(function.__code__):

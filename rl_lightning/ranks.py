@@ -18,9 +18,10 @@ class Ranks:
     Every rank must call `gather` and `average` in the same order.
     """
 
-    def __init__(self, index: int = 0, count: int = 1) -> None:
+    def __init__(self, index: int = 0, count: int = 1, on_this_machine: int = 1) -> None:
         self.index = index
         self.count = count
+        self.on_this_machine = on_this_machine
         # Host data goes over gloo, whichever backend carries the gradients.
         self._host_group = dist.new_group(backend="gloo") if count > 1 else None
 

@@ -68,6 +68,18 @@ def filled_in(data: Any, source: Any) -> Any:
     return source if isinstance(data, str) and data in (SECRET, LOCAL_PATH) else data
 
 
+def given_again(options: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Giving a secret again, in arguments such as `env_kwargs`, drops none of the others."""
+    amended = dict(options)
+    for name, value in options.items():
+        if isinstance(value, dict) and any(withheld(earlier := saved.get(name))):
+            rest = {
+                key: item for key, item in dict(earlier or {}).items() if not any(withheld(item))
+            }
+            amended[name] = rest | value
+    return amended
+
+
 def withheld(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
     """The dotted name of each value that was left out, and the mark that stands in its place."""
     if isinstance(data, Mapping):

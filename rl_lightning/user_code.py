@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import rl_lightning
 from rl_lightning.contents import fingerprint
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.redaction import without_secrets
@@ -19,10 +20,7 @@ from rl_lightning.redaction import without_secrets
 Part = str | dict[str, Any] | Callable[..., Any]
 """A class or function: itself, its `module:name`, or `{class_path: ..., init_args: {...}}`."""
 
-ENV_OPTIONS = ("env", "eval_env")
 PART_OPTIONS = ("wrappers", "encoder", "optimizer")
-SCHEDULE_OPTIONS = ("learning_rate", "clip_range", "ent_coef")
-"""These three are all the options that can name code."""
 
 UNSAVED = "<Python object"
 """How `describe` begins the stand-in for a value that has no name to import it by."""
@@ -94,10 +92,27 @@ def fit_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
     return fitted
 
 
-def describe_option(name: str, value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and name in SCHEDULE_OPTIONS:
-        return vars(value).copy()
-    is_part = name in (*ENV_OPTIONS, *PART_OPTIONS, *SCHEDULE_OPTIONS)
+def own_arguments(
+    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], first: str
+) -> dict[str, Any] | None:
+    """If a user wrote the class's `__init__`, its arguments by name. `*args` is `first`."""
+    init = cls.__init__  # type: ignore[misc]
+    if init.__module__.startswith("rl_lightning."):
+        return None
+    parameters = list(inspect.signature(init).parameters.values())[1:]
+    names = [first if each.kind is each.VAR_POSITIONAL else each.name for each in parameters]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def class_path(cls: type) -> str:
+    """Our own classes go by their public names, which last."""
+    is_ours = cls.__module__.startswith("rl_lightning.") and cls.__name__ in rl_lightning.__all__
+    return f"rl_lightning.{cls.__name__}" if is_ours else str(describe(cls))
+
+
+def describe_option(name: str, value: Any, is_part: bool = True) -> Any:
+    if dataclasses.is_dataclass(value) and hasattr(value, "to_data"):  # A schedule.
+        return value.to_data()
     return without_secrets(describe(value, is_part), name)
 
 

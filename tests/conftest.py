@@ -17,7 +17,11 @@ def session_settings(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("RL_LIGHTNING_CACHE", str(shared / "builds"))
-    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    paths = [
+        str(Path(__file__).parent),
+        str(Path(__file__).parents[1] / "examples"),
+        os.environ.get("PYTHONPATH"),
+    ]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # Commands name `toy_envs`.
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric"):

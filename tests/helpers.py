@@ -11,11 +11,12 @@ from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rl_lightning import DQNModule, PPOModule, REINFORCEModule
+from rl_lightning import DQNModule, PPOModule, REINFORCEModule, Transitions
 from rl_lightning.algorithms.dqn import DQNBatch
 from rl_lightning.cli.main import main
 from rl_lightning.envs.masks import read_mask
-from rl_lightning.experience.transitions import blank_transitions
+from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.batches import map_columns
 
 RUN = Path("lightning_logs/version_0")
 LAST = RUN / "checkpoints/last.ckpt"
@@ -159,6 +160,14 @@ def constant(network, *values):
     with torch.no_grad():
         last.weight.zero_()
         last.bias.copy_(torch.tensor(values))
+
+
+def blank_transitions(policy, rows):
+    inputs = policy.layout.blank_inputs(rows)
+    actions = Actor(policy, rows)(inputs, 0.0)[0]
+    rewards, flags = np.zeros(rows, np.float32), np.ones(rows, bool)
+    blank = Transitions(inputs, actions, rewards, flags, flags, inputs, np.empty((rows, 0)))
+    return map_columns(torch.tensor, blank)
 
 
 def dqn_batch(module, rewards, discount=1.0, **extras):

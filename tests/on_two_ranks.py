@@ -49,7 +49,9 @@ for name, (algorithm, options) in CASES.items():
     _ = module.env_source.habits
     envs.clear()  # They were only inspected.
     fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name)
-    moments = [state["exp_avg"].flatten()[0] for state in module.run_state.optimizer.state.values()]
+    moments = [
+        state["exp_avg"].flatten()[0] for state in module.trainer.optimizers[0].state.values()
+    ]
     results[name] = {
         "seeds": [seed for env in envs for seed in env.seeds],
         "shared": {
@@ -58,4 +60,4 @@ for name, (algorithm, options) in CASES.items():
             "first moment": moments[0] if moments else None,
         },
     }
-torch.save(results, f"rank{module.ranks.index}.pt")
+torch.save(results, f"rank{module.global_rank}.pt")

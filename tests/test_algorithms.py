@@ -8,16 +8,24 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ALGORITHMS, assert_same, constant, curves, dqn_batch, fit, quiet_fit, small
+from helpers import (
+    ALGORITHMS,
+    assert_same,
+    blank_transitions,
+    constant,
+    curves,
+    dqn_batch,
+    fit,
+    quiet_fit,
+    small,
+)
 from lightning import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from toy_envs import Counter, Masked, OneStep, Recall
 
-from rl_lightning import DQNModule, PPOModule, REINFORCEModule
+from rl_lightning import DQNModule, PPOModule, REINFORCEModule, move_towards
 from rl_lightning.experience.actor import Actor
-from rl_lightning.experience.transitions import blank_transitions
-from rl_lightning.training.target_sync import TargetNetworkSync
 
 
 def spy_on(module, method):
@@ -117,9 +125,9 @@ def test_each_batch_of_a_round_holds_its_own_rows(batch_size):
     seen = []
 
     class Watched(DQNModule):
-        def _learn_from(self, rows, sample):
-            assert_same(sample, self.replay.read(rows, self.options.gamma, 3))
-            seen.append(tuple(rows))
+        def update(self, batch):
+            assert_same(batch[:5], self.replay.read(self.replay.drawn, self.options.gamma, 3))
+            seen.append(tuple(self.replay.drawn))
 
     options = dict(total_timesteps=1020, learning_starts=1000, buffer_size=2000, n_steps=3)
     quiet_fit(small("dqn", cls=Watched, batch_size=batch_size, gradient_steps=5, **options))
@@ -148,31 +156,30 @@ def test_dqn_acts_on_the_newest_weights():
     assert updates_seen == [step // 4 for step in range(100)]
 
 
-def test_a_hard_sync_copies_the_whole_state_on_schedule():
+def test_a_hard_sync_copies_the_whole_state_on_schedule(monkeypatch):
     module = small("dqn", encoder=WithBatchNorm, total_timesteps=240, target_update_interval=100)
-    sync, synced_at = module.target_sync.sync, []
+    synced_at = []
 
-    def check(share):
-        sync(share)
+    def check(*arguments):
+        move_towards(*arguments)
         synced_at.append(module.num_timesteps)
         assert_same(module.target.state_dict(), module.policy.state_dict())
         assert not any(layer.training for layer in module.target.modules())
 
-    module.target_sync.sync = check
+    monkeypatch.setattr("rl_lightning.algorithms.target_sync.move_towards", check)
     quiet_fit(module.train())
     assert synced_at == [0, 102, 204]
     assert module.target.encoder.custom[1].num_batches_tracked > 0
     assert module.policy.encoder.custom[1].num_batches_tracked == module.num_updates
-    assert sum(isinstance(each, TargetNetworkSync) for each in module.trainer.callbacks) == 1
 
 
 def test_a_soft_sync_counts_every_interval_that_passed():
     module = DQNModule(tau=0.5, target_update_interval=10)
     constant(module.policy.q_network, 8.0, 8.0)
     constant(module.target.q_network, 0.0, 0.0)
-    moved = []
+    moved, (sync,) = [], module.own_callbacks()
     for module.progress.timesteps in (9, 10, 19, 31):
-        module.target_sync.on_steps_collected(module.progress)
+        sync.on_steps_collected(None, module)
         moved.append(module.target.q_network.layers[-1].bias[0].item())
     assert moved == [0, 4, 4, 7]
 
@@ -261,7 +268,7 @@ def test_target_kl_stops_before_the_update_that_exceeds_it():
     quiet_fit(module)
     assert [bool(loss.veto) for _, loss in calls] == [False, True] * 3
     assert module.num_updates == module.trainer.global_step == 3
-    assert {state["step"].item() for state in module.run_state.optimizer.state.values()} == {3}
+    assert {state["step"].item() for state in module.trainer.optimizers[0].state.values()} == {3}
 
 
 def test_the_terms_of_the_ppo_loss():
@@ -279,7 +286,7 @@ def test_gradients_are_clipped(hook):
     module = small("ppo", max_grad_norm=1e-3, total_timesteps=1, n_epochs=1, batch_size=None)
     listener = type("Listener", (Callback,), {hook: lambda *_: None} if hook else {})
     quiet_fit(module, callbacks=[listener()])
-    means = [state["exp_avg"] for state in module.run_state.optimizer.state.values()]
+    means = [state["exp_avg"] for state in module.trainer.optimizers[0].state.values()]
     assert nn.utils.get_total_norm(means).item() == pytest.approx(0.1 * 1e-3, 1e-3)
 
 
@@ -326,6 +333,7 @@ def test_values_are_in_the_environments_own_rewards():
 def test_defaults_suit_the_run_and_yield_to_what_is_given():
     lengths = [PPOModule(total_timesteps=steps).options.n_steps for steps in (1e5, 2e5, 1e6)]
     assert lengths == [64, 128, 256]
+    assert [PPOModule(total_timesteps=n).options.gae_lambda for n in (2e4, 3e4)] == [0.98, 0.87]
     chosen = PPOModule(total_timesteps=1e6, n_steps=64).hparams
     assert (chosen["n_steps"], chosen["learning_rate"]["start"]) == (64, 4e-4)
     amended = PPOModule(total_timesteps=1e6, learning_rate={"end": 1e-5}).options.learning_rate
@@ -345,7 +353,7 @@ def test_schedules_reach_the_optimiser_and_the_loss():
     seen, loss = [], module.loss
 
     def note(batch):
-        rate = module.run_state.optimizer.param_groups[0]["lr"]
+        rate = module.trainer.optimizers[0].param_groups[0]["lr"]
         seen.append(
             (rate, module.coefficients.clip_range.item(), module.coefficients.ent_coef.item())
         )

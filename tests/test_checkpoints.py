@@ -33,7 +33,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from rl_lightning import PPOModule, load_policy
 from rl_lightning.checkpoints.file import FORMAT_VERSION
 from rl_lightning.errors import CheckpointError, DivergenceError
-from rl_lightning.training import saving
+from rl_lightning.training.callbacks import saving
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

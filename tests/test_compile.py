@@ -7,6 +7,8 @@ import inspect
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,8 +31,8 @@ from torch import nn
 from toy_envs import Console, Recall
 
 from rl_lightning import PPOModule
-from rl_lightning.training import compiler, inductor, one_hots
-from rl_lightning.training.programs import Program
+from rl_lightning.compiling import builds, inductor, one_hots, rewrites
+from rl_lightning.compiling.programs import Program, Uncompilable
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++"),
@@ -133,10 +135,10 @@ def test_another_constant_in_the_loss_is_another_build(monkeypatch):
     keys = []
 
     def only_note_keys(programs):
-        keys.append(inductor.inspect(programs["Updating"])[0])
-        return {}
+        keys.append(inductor.inspect(programs[0])[0])
+        return [Uncompilable()] * len(programs)
 
-    monkeypatch.setattr(compiler, "compile_programs", only_note_keys)
+    monkeypatch.setattr(builds, "compile_programs", only_note_keys)
     for changes in ({}, {"seed": 3}, {"penalty": 0.25}, {"activation": "relu"}):
         quiet_fit(build("ppo", compile=True, total_timesteps=1, **changes))
     assert keys[0] == keys[1]
@@ -144,9 +146,9 @@ def test_another_constant_in_the_loss_is_another_build(monkeypatch):
 
 
 def test_a_build_with_a_flipped_bit_is_made_again_with_the_same_result(monkeypatch, capsys):
-    loaded, cache_path = [], compiler._cache_path
+    loaded, cache_path = [], builds._cache_path
     monkeypatch.setattr(
-        compiler, "_cache_path", lambda key: loaded.append(cache_path(key)) or loaded[-1]
+        builds, "_cache_path", lambda key: loaded.append(cache_path(key)) or loaded[-1]
     )
     first = quiet_fit(build("reinforce", compile=True))
     shutil.copytree(os.environ["RL_LIGHTNING_CACHE"], "cache")
@@ -166,15 +168,24 @@ def test_a_run_goes_on_without_a_build_that_will_not_load(monkeypatch, capsys):
         raise OSError("failed to map segment")
 
     monkeypatch.setattr(inductor, "load", refuse)
-    monkeypatch.setattr(compiler._Build, "__init__", refuse)
+    monkeypatch.setattr(builds._Build, "__init__", refuse)
     module = quiet_fit(build("reinforce", compile=True))
     assert "failed to map segment" in capsys.readouterr().out
     assert_same(module.state_dict(), quiet_fit(build("reinforce")).state_dict())
 
 
+def test_a_private_name_that_torch_has_lost_costs_only_speed():
+    script = (
+        "from helpers import *; del torch._C.has_mkl\n"
+        "assert_same(*(quiet_fit(small('dqn', compile=c)).state_dict() for c in (True, False)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "Updating eagerly, because it cannot be traced (AttributeError" in printed
+
+
 def test_the_key_of_a_build_covers_the_source_of_every_rewrite(monkeypatch):
     program, read = Program(torch.neg, [], [torch.ones(1)]), Path.read_bytes
-    files = {inspect.getfile(each) for each in (inductor, one_hots, *inductor._REWRITES.values())}
+    files = {inspect.getfile(each) for each in (inductor, one_hots, *rewrites.FOR_BUILDS.values())}
     keys = {inductor.inspect(program)[0]}
     for file in files:
         monkeypatch.setattr(Path, "read_bytes", lambda p, f=file: read(p) + b"#" * (str(p) == f))
@@ -192,14 +203,8 @@ def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
         return nn.utils.parameters_to_vector(module.parameters()).detach()
 
     eager, frozen, compiled = weights([Anneal()]), weights([]), weights([Anneal()], compile=True)
-    assert "PenalisedPPO.penalty changed" in capsys.readouterr().out
+    assert "eagerly" not in capsys.readouterr().out
     assert torch.dist(compiled, eager) < torch.dist(frozen, eager) / 100
-
-
-class ReadsCounter(PenalisedPPO):
-    def loss(self, batch):
-        loss = super().loss(batch)
-        return loss._replace(value=loss.value * min(1, self.num_timesteps / 100))
 
 
 class Branches(PenalisedPPO):
@@ -208,11 +213,11 @@ class Branches(PenalisedPPO):
         return loss if loss.value > 0 else loss._replace(value=2 * loss.value)
 
 
-class HoldsATensor(PenalisedPPO):
-    weight = torch.ones(())
-
+class Logs(PenalisedPPO):
     def loss(self, batch):
-        return super().loss(batch).value * self.weight
+        loss = super().loss(batch)
+        self.log("own", loss.value)
+        return loss
 
 
 class LeavesTorch(PenalisedPPO):
@@ -224,9 +229,8 @@ class LeavesTorch(PenalisedPPO):
 @pytest.mark.parametrize(
     ("changes", "arguments", "reason"),
     [
-        ({"cls": ReadsCounter}, {}, "reads a counter"),
         ({"cls": Branches}, {}, "reads a tensor's value"),
-        ({"cls": HoldsATensor}, {}, "neither a parameter nor a buffer"),
+        ({"cls": Logs}, {}, "keeps or logs a tensor"),
         ({"cls": LeavesTorch}, {}, "out of torch"),
         ({"encoder": lambda space: nn.Dropout(0.1)}, {}, "draws random numbers"),
         ({"optimizer": torch.optim.SGD}, {}, "only plain Adam"),
@@ -236,7 +240,7 @@ class LeavesTorch(PenalisedPPO):
 )
 def test_what_cannot_compile_runs_eagerly_and_says_so(changes, arguments, reason, capsys):
     module = quiet_fit(build("ppo", compile=True, total_timesteps=60, **changes), **arguments)
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if "eagerly" in line)
+    line = next(line for line in capsys.readouterr().out.splitlines() if "eagerly" in line)
     assert line.startswith("Updating eagerly, because")
     assert reason in line
     assert module.num_updates > 0
@@ -259,7 +263,7 @@ def test_a_trace_of_a_large_network_agrees_with_eager(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     # At ReLU's kink, rounding would decide whether a gradient flows.
     large = dict(net_arch=[1024, 1024], activation="tanh", batch_size=32, total_timesteps=70)
-    assert inductor.LARGE_PRODUCT <= 32 * 1024 * 1024
+    assert rewrites.LARGE_PRODUCT <= 32 * 1024 * 1024
     with torch.profiler.profile() as profile:
         traced = fit(small("dqn", compile=True, **large))
     eager = fit(small("dqn", **large))

@@ -73,7 +73,7 @@ def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
     eager, graphed = (
         quiet_fit(build("ppo", compile=c), callbacks=[Anneal()], **CUDA) for c in (False, True)
     )
-    assert "PenalisedPPO.penalty changed" in capsys.readouterr().out
+    assert "eagerly" not in capsys.readouterr().out
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
 
 

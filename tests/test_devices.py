@@ -1,5 +1,7 @@
 """Precisions and devices. `make test-gpu` runs the tests that need a GPU."""
 
+import types
+
 import pytest
 import torch
 from helpers import ALGORITHMS, BEST, LAST, StopAt, assert_same, fit, quiet_fit, small
@@ -10,6 +12,7 @@ from test_spaces import OBSERVATIONS, QUICK
 from toy_envs import OneStep, Recall, spaces
 
 from rl_lightning import load_policy
+from rl_lightning.experience.batches import to_device
 
 HAS_GPU = CUDAAccelerator.is_available() or MPSAccelerator.is_available()
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
@@ -37,32 +40,17 @@ SETUPS = [
 ]
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
-def test_only_cuda_is_asked_for_what_mps_lacks(algorithm, monkeypatch):
-    """There, torch refuses to clip with `foreach`, and a copy that does not wait is unsafe."""
-    waits, to = [], torch.Tensor.to
+def test_clipping_needs_no_foreach_kernels_which_mps_lacks(monkeypatch):
     monkeypatch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: False)
     monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: False)
-    module = small(algorithm, total_timesteps=100)
-    quiet_fit(module, callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: None)])
-    assert module.num_updates
+    through_lightning = LambdaCallback(on_before_optimizer_step=lambda *_: None)
+    assert quiet_fit(small("ppo", total_timesteps=1), callbacks=[through_lightning]).num_updates
 
-    def noting(tensor, *arguments, **others):
-        if arguments != (torch.device("mps"),):
-            return to(tensor, *arguments, **others)
-        waits.append(not others["non_blocking"])
-        return tensor
 
-    def learn(block):
-        with monkeypatch.context() as patch:
-            patch.setattr(module, "_device", torch.device("mps"))
-            patch.setattr(torch.Tensor, "to", noting)
-            type(module).learn(module, block)
-
-    module = small(algorithm, total_timesteps=100, eval_freq=0)
-    module.learn = learn
-    quiet_fit(module)
-    assert set(waits) == {True}
+@pytest.mark.parametrize(("device", "waits"), [("mps", True), ("cuda", False)])
+def test_only_on_cuda_may_a_copy_outlast_its_call(device, waits):
+    column = types.SimpleNamespace(to=lambda _, non_blocking: not non_blocking)
+    assert to_device((column,), torch.device(device)) == (waits,)
 
 
 def task(name):
@@ -88,7 +76,7 @@ def test_gradients_are_clipped_at_their_true_scale(setup):
             **GPU,
         )
     quiet_fit(module, **arguments)
-    means = [state["exp_avg"] for state in module.run_state.optimizer.state.values()]
+    means = [state["exp_avg"] for state in module.trainer.optimizers[0].state.values()]
     assert torch.nn.utils.get_total_norm(means).item() == pytest.approx(1e-3, 1e-2)
 
 

@@ -63,7 +63,11 @@ def test_the_commands_and_code_run(page, monkeypatch):
         monkeypatch.setattr(f"{__name__}.SHORTENED", {})
     monkeypatch.syspath_prepend(Path.cwd())
     for language, code in blocks(page):
-        if language == "python":
+        if language == "py":  # An excerpt.
+            assert code in (ROOT / "examples/pqn.py").read_text() or code.startswith(
+                "def objectives"
+            )
+        elif language == "python":
             Path("block.py").write_text(code)
             runpy.run_path("block.py")
         else:

@@ -180,9 +180,9 @@ def test_act_stacks_frames_until_reset():
 
 
 def test_questions_without_an_answer_say_so():
-    with pytest.raises(NotImplementedError, match="DQN learns no probabilities"):
+    with pytest.raises(NotImplementedError, match="QPolicy learns no probabilities"):
         QPolicy(spec()).probabilities(POINT)
-    with pytest.raises(NotImplementedError, match="Only DQN"):
+    with pytest.raises(NotImplementedError, match="ActorCritic learns no Q-values"):
         ActorCritic(spec()).q_values(POINT)
     with pytest.raises(NotImplementedError, match="baseline=True"):
         ActorCritic(spec(critic=False)).value(POINT)

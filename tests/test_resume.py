@@ -39,7 +39,7 @@ from toy_envs import Counter, GlobalNoise, Masked, Recall, Unseedable
 from rl_lightning import PPOModule, load_policy
 from rl_lightning.errors import CheckpointError
 from rl_lightning.experience import episode_log
-from rl_lightning.training import saving
+from rl_lightning.training.callbacks import saving
 
 UNBROKEN = "unbroken" / RUN
 BUSY = dict(

@@ -59,12 +59,12 @@ class OpenTheGate(Callback):
 @pytest.mark.parametrize(
     ("encoder", "reason"),
     [
-        (Encoder, "Encoder.gain changed"),
+        (Encoder, "with traced acting and updates"),
         (ThroughNumPy, "out of torch"),
         (ThroughAList, "out of torch"),
         (NumPyNoise, "random numbers"),
         (Selects, "indexing by a mask"),
-        (Reassigns, "assigns to `policy.encoder.custom.mean`"),
+        (Reassigns, "assigns to `mean`"),
     ],
 )
 def test_nothing_is_frozen_into_acting_updates_or_evaluation(encoder, reason, capsys):

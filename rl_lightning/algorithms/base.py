@@ -1,80 +1,74 @@
-"""What the three algorithms share. An algorithm adds its policy, its data, `learn` and `loss`."""
+"""The base class of every algorithm."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from lightning import Callback, LightningModule
+from torch import Tensor
 
 from rl_lightning import seeding, user_code
-from rl_lightning.algorithms.options import Options
-from rl_lightning.checkpoints.file import PathLike, read_with_paths
+from rl_lightning.checkpoints.description import (
+    Description,
+    arguments_not_given,
+    check_same_network,
+)
+from rl_lightning.checkpoints.file import SECTION, PathLike, read_with_paths
 from rl_lightning.checkpoints.trust import code_in_options, refuse_untrusted
-from rl_lightning.envs.factory import evaluated_on
-from rl_lightning.envs.source import EnvSource
 from rl_lightning.errors import OptionError
+from rl_lightning.experience.batches import to_device
 from rl_lightning.experience.calls import LiveEnvs
-from rl_lightning.experience.collector import Episode
+from rl_lightning.experience.datasets import ExperienceDataset
 from rl_lightning.experience.progress import Progress
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.objectives.losses import Loss
-from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
-from rl_lightning.ranks import Ranks
-from rl_lightning.redaction import require_nothing_withheld, withheld
+from rl_lightning.redaction import given_again, require_nothing_withheld
 from rl_lightning.seeding import Purpose
-from rl_lightning.training import host, lightning_internals, resume, subclassing
-from rl_lightning.training.acceleration import Workload
-from rl_lightning.training.evaluation import EvaluationDataset
-from rl_lightning.training.fit import Fit
-from rl_lightning.training.saving import forget_savers
-from rl_lightning.training.schedules import Coefficients, as_function
-from rl_lightning.training.session import Session
-from rl_lightning.training.state import RunState
-from rl_lightning.training.update import Update
+from rl_lightning.training import host, lightning_internals
+from rl_lightning.training.evaluation import Episodes, EvaluationDataset
+from rl_lightning.training.options import Options
+from rl_lightning.training.run import RunState
+from rl_lightning.training.session import Algorithm, Session
+from rl_lightning.training.setup import session_of
+from rl_lightning.training.task import open_task
+from rl_lightning.updates.objective import Objective, OptimizerFactory, Update
+from rl_lightning.updates.schedules import Coefficients, as_function
 
 
 class RLModule(LightningModule, ABC):
-    options_class: ClassVar[type[Options]]
+    """An algorithm defines its policy, its dataset, `learn`, and `loss` or `objectives`."""
+
+    options_class: ClassVar[type[Options]] = Options
     coefficient_names: ClassVar[tuple[str, ...]] = ()
-    """Options that `loss` reads as tensors, from `self.coefficients`."""
+    """Options that a loss reads as tensors from `self.coefficients`, where schedules move them."""
     adam_epsilon: ClassVar[float] = 1e-8
-    plays_whole_episodes: ClassVar[bool] = False
 
-    own_arguments: dict[str, Any] | None
-    """The arguments of a subclass's own `__init__`, if it has one."""
-    identity: dict[str, str]
-    """Digests of the arguments that are Python objects, which tell one run's from another's."""
-
-    def __init_subclass__(cls) -> None:
-        subclassing.keep_essential_hooks(cls, RLModule)
+    _arguments: dict[str, Any] | None
+    """Those of a subclass's own `__init__`, if it has one. Only they can build it again."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        given = subclassing.own_arguments(cls, args, kwargs)
-        require_nothing_withheld(given, "model")
-        described = {
-            key: user_code.describe_option(key, item) for key, item in (given or {}).items()
-        }
-        vars(module)["own_arguments"] = None if given is None else described
-        vars(module)["identity"] = user_code.identify({"class_path": cls, **(given or {})})
+        vars(module)["_arguments"] = user_code.own_arguments(cls, args, kwargs, "env")
         return module
 
     def __init__(self, env: Any = "CartPole-v1", **options: Any) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.options = self.options_class.parse(given := {"env": env, **options})
-        require_nothing_withheld(dict(self.options), "model")
-        self.identity = user_code.identify(dict(self.options)) | self.identity
         settings = {"seed_everything": seeding.settle_seed()}
         self.run_state = RunState(seeding.draw_seed(), settings)
-        with seeding.globals_restored():
-            self.env_source, self.eval_source = self._sources()
-            self._suit_options_to_task(given)
+        self._session: Session | None = None
+        chosen = self.options_class.parse(given := {"env": env, **options})
+        own = self._arguments or {}
+        require_nothing_withheld(own | dict(chosen), "model")
+        self._identity = user_code.identify({**dict(chosen), "class_path": type(self), **own})
+        self._arguments = self._arguments and chosen.describe(own)
+        self.options, self.env_source, self.eval_source = open_task(chosen, given)
         spec = PolicySpec(
             observation_space=self.env_source.observation_space,
             action_space=self.env_source.action_space,
@@ -85,38 +79,39 @@ class RLModule(LightningModule, ABC):
             self.policy = self.build_policy(spec).eval()
         if self.options.normalize_observations:
             self.policy.layout.origins = self.env_source.layout.origins
-        self.hparams.update(self.plain_options)
-        self._hparams_initial = dict(self.hparams)  # What Lightning hands to the loggers.
-
-        names = ("max_grad_norm", *self.coefficient_names)
-        self.coefficients = Coefficients({name: getattr(self.options, name) for name in names})
+        self.hparams.update(self.description.options)
+        self.coefficients = Coefficients(
+            {n: getattr(self.options, n) for n in self.coefficient_names}
+        )
         self._make_optimizer = self._optimizer_factory()
         self._rate_at = as_function(self.options.learning_rate)
-        self.session: Any = None
-        """The `Fit`, or other `Session`, that a Trainer is running."""
 
-    # What an algorithm defines, besides `train_dataloader`.
+    # What an algorithm defines.
 
     @abstractmethod
-    def build_policy(self, spec: PolicySpec) -> Policy: ...
+    def build_policy(self, spec: PolicySpec) -> Policy:
+        """`spec` has the environment's spaces, and the options that shape a network."""
+
+    @abstractmethod
+    def train_dataloader(self) -> ExperienceDataset[Any]:
+        """A dataset over `self.stream`."""
 
     @abstractmethod
     def learn(self, block: Any) -> None:
-        """Calls `update` on batches made from one block of `train_dataloader`."""
+        """Calls `update` on batches made from one block of that dataset."""
 
-    @abstractmethod
-    def loss(self, batch: Any) -> Loss:
-        """The loss of one batch, in plain PyTorch. The compiled path traces this very method."""
+    def loss(self, batch: Any) -> Loss | Tensor:
+        """Of one batch, in plain PyTorch. The compiled path traces this very method."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss or objectives.")
 
-    @abstractmethod
-    def workload(self) -> Workload: ...
+    def objectives(self) -> dict[str, Objective]:
+        """By name. The first one's updates are those that count. The default is `loss` alone."""
+        own = set(self.policy.parameters())  # A frozen one may be thawed later.
+        weights = [each for each in self.parameters() if each.requires_grad or each in own]
+        return {"loss": Objective(lambda batch: self.loss(batch), weights)}
 
-    @abstractmethod
-    def example_batch(self, rows: int) -> Any:
-        """A batch of the shapes and types that `loss` takes, to compile against."""
-
-    def prepare_fit(self) -> list[Callback]:
-        """Allocates buffers, or refuses them, before the run has a folder. Returns callbacks."""
+    def own_callbacks(self) -> list[Callback]:
+        """Those that the algorithm needs. `configure_callbacks` is left to its users."""
         return []
 
     def exploration_noise(self, source: np.random.Generator, timesteps: np.ndarray) -> np.ndarray:
@@ -129,13 +124,18 @@ class RLModule(LightningModule, ABC):
 
     # What algorithms and users call.
 
-    def update(self, batch: Any) -> Update:
-        """One gradient step on `loss(batch)`."""
-        return self.session.learner.update(batch)
+    def update(self, batch: Any, objective: str | None = None) -> Update:
+        """One gradient step on an objective's loss of `batch`; by default, on the first's."""
+        return self._running("update").learner.update(batch, objective)
 
     def record(self, name: str, value: float) -> None:
         """Adds a value to the next point of the curve `train/<name>`."""
-        self.session.curves.record(name, value)
+        self._running("record").learner.recorded.append((name, float(value), 1))
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal noise from the run's own stream. A loss takes it in its batch."""
+        noise = self.stream.shuffling.standard_normal(shape, np.float32)
+        return to_device(torch.from_numpy(noise), self.device)
 
     def current_learning_rate(self) -> float:
         return self._rate_at(self.num_timesteps / self.options.total_timesteps)
@@ -143,8 +143,8 @@ class RLModule(LightningModule, ABC):
     def advance_schedules(self) -> dict[str, float]:
         """Sets `coefficients`, and returns the scheduled options' values.
 
-        Experience is learned from as of the step at which it began, or the last would meet a rate
-        of 0.
+        They are those of the step at which the newest experience began, or the last would meet a
+        rate of 0.
         """
         done = self.stream.began_at / self.options.total_timesteps
         values = self.coefficients.advance(done)
@@ -153,17 +153,18 @@ class RLModule(LightningModule, ABC):
         return values
 
     @property
-    def plain_options(self) -> dict[str, Any]:
-        """The options, and a subclass's own arguments, as data."""
-        return (self.own_arguments or {}) | self.options.to_data()
-
-    @property
     def num_timesteps(self) -> int:
-        return self.progress.timesteps
+        self.run_state.watch.reads["timesteps"] = progress = self.run_state.progress
+        return progress.timesteps
 
     @property
     def num_updates(self) -> int:
         return self.progress.updates
+
+    @property
+    def progress(self) -> Progress:
+        self.run_state.watch.reads["updates"] = progress = self.run_state.progress
+        return progress
 
     @property
     def n_envs(self) -> int:
@@ -172,28 +173,44 @@ class RLModule(LightningModule, ABC):
     @property
     def envs(self) -> LiveEnvs:
         """This rank's training environments, for a callback to reach into."""
-        return LiveEnvs(lambda *call: self._running_session("envs").call_training_envs(*call))
+        return LiveEnvs(lambda *call: self._running("envs").open_envs().call(*call))
 
     @property
     def eval_envs(self) -> LiveEnvs:
-        return LiveEnvs(lambda *call: self._running_session("eval_envs").evaluation.call(*call))
+        return LiveEnvs(lambda *call: self._running("eval_envs").evaluator.envs.call(*call))
 
     @property
     def run_folder(self) -> Path | None:
         return self.run_state.folder
 
     @property
-    def progress(self) -> Progress:
-        return self.run_state.progress
-
-    @property
-    def ranks(self) -> Ranks:
-        return self.run_state.ranks
-
-    @property
     def stream(self) -> ExperienceStream:
-        assert self.run_state.stream is not None
+        """The run's experience, for a dataset to draw on."""
+        assert self.run_state.stream is not None, "There is a stream only once a fit has begun."
         return self.run_state.stream
+
+    @property
+    def dataset(self) -> Any:
+        """What `train_dataloader` gave this fit."""
+        return self._running("dataset").dataset
+
+    @property
+    def description(self) -> Description:
+        return Description(
+            user_code.class_path(type(self)),
+            self.algorithm_name(),
+            (self._arguments or {}) | self.options.to_data(),
+            self._arguments,
+            self._identity,
+            self.options.fixed_on_resume,
+            self.policy,
+            self.env_source.normalizations,
+        )
+
+    @classmethod
+    def algorithm_name(cls) -> str:
+        """A subclass of an algorithm shares its name, and its checkpoints."""
+        return next(kind for kind in cls.__mro__[::-1] if RLModule in kind.__bases__).__name__
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -208,100 +225,74 @@ class RLModule(LightningModule, ABC):
         It builds an environment, so the user's own `module:Id` needs `trust=True`.
         """
         checkpoint = read_with_paths(checkpoint_path)
-        saved = resume.arguments_not_given(checkpoint, options, checkpoint_path)
+        saved = arguments_not_given(checkpoint, options, checkpoint_path)
         if not trust:
             refuse_untrusted(code_in_options(saved), checkpoint_path)
-        for name in options.keys() & {"env_kwargs", "eval_env_kwargs"}:
-            if any(withheld(earlier := checkpoint["hyper_parameters"][name])):
-                rest = {key: item for key, item in earlier.items() if not any(withheld(item))}
-                options[name] = rest | options[name]  # Giving a secret again drops nothing else.
-        module = cls(**saved, **options)
-        resume.load_weights_and_counters(module, checkpoint, checkpoint_path)
+        module = cls(**saved, **given_again(options, checkpoint["hyper_parameters"]))
+        check_same_network(module.description, checkpoint, checkpoint_path)
+        module.load_state_dict(checkpoint["state_dict"])
+        vars(module.progress).update(checkpoint[SECTION]["progress"])
         return module.to(map_location)
 
     # What Lightning calls.
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "trainer" and value is not None:  # No hook runs before the limits are read.
-            lightning_internals.lift_default_limit(value)
+        if name == "trainer" and value is not None:  # The first thing that each of its calls does.
+            lightning_internals.enclose_next_call(value, self._in_session)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy made during a run, as weight averaging makes one, leaves the run behind."""
         state = super().__getstate__()
-        if self.session is not None:
-            state.update(session=None, run_state=RunState(self.run_state.seed, {}))
+        if self._session is not None:
+            state.update(_session=None, run_state=RunState(self.run_state.seed, {}))
         return state
 
-    def configure_callbacks(self) -> list[Callback]:
-        """The session installs its own callbacks, since their places in the list matter."""
-        if self.session is None:
-            self.session = (Fit if self.trainer.state.fn == "fit" else Session)(self)
-            self.session.prepare()
-        return []
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.run_state.optimizer is None:  # A second Trainer goes on where the first stopped.
-            own = set(self.policy.parameters())  # A frozen one may be thawed later.
-            weights = [each for each in self.parameters() if each.requires_grad or each in own]
-            rate = self.current_learning_rate()
-            self.run_state.optimizer = self._make_optimizer(weights, lr=rate)
-        return self.run_state.optimizer
+    def configure_optimizers(self) -> Any:
+        optimizers, rate = self.run_state.optimizers, self.current_learning_rate()
+        if not optimizers:  # A second Trainer goes on where the first stopped.
+            for objective in self.objectives().values():
+                make = objective.optimizer or self._make_optimizer
+                optimizers.append(make(list(objective.weights), lr=rate))
+        return optimizers[0] if len(optimizers) == 1 else list(optimizers)
 
     def training_step(self, block: Any, batch_idx: int) -> None:
         self.learn(block)
-        self.session.finish_block()
 
     def val_dataloader(self) -> EvaluationDataset:
-        return EvaluationDataset(lambda: self.session.play(Purpose.VALIDATION))
-
-    def validation_step(self, episodes: list[Episode], batch_idx: int) -> None:
-        self.session.report_validation(episodes)
+        return EvaluationDataset(lambda: self._running("Evaluation").evaluator, Purpose.VALIDATION)
 
     def test_dataloader(self) -> EvaluationDataset:
-        return EvaluationDataset(lambda: self.session.play(Purpose.TEST))
+        return EvaluationDataset(lambda: self._running("Evaluation").evaluator, Purpose.TEST)
 
-    def test_step(self, episodes: list[Episode], batch_idx: int) -> None:
-        self.session.report_test(episodes)
+    predict_dataloader = test_dataloader
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resume.add_run(self, checkpoint)
+    def validation_step(self, episodes: Episodes, batch_idx: int) -> None:
+        """The dataset has played the episodes, and the run's callbacks report them."""
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        lightning_internals.forget_loops(checkpoint)
-        if not isinstance(self.session, Fit):  # Or a test would miss the callbacks that saved it.
-            forget_savers(checkpoint)
+    test_step = validation_step
 
-    def _optimizer_factory(self) -> Callable[..., torch.optim.Optimizer]:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """Greedy actions for a batch of observations. With no data, the episodes of a test."""
+        return list(batch) if isinstance(batch, Episodes) else self.policy.predict(batch)
+
+    @contextlib.contextmanager
+    def _in_session(self, ckpt_path: PathLike | None) -> Iterator[None]:
+        algorithm = Algorithm(*(getattr(self, name) for name in Algorithm._fields))
+        try:
+            with session_of(self.trainer, algorithm, self.run_state, ckpt_path) as self._session:
+                yield
+        finally:
+            self._session = None
+
+    def _running(self, name: str) -> Session:
+        if self._session is None:
+            raise OptionError(f"{name} is there only while a Trainer runs, as in a callback.")
+        return self._session
+
+    def _optimizer_factory(self) -> OptimizerFactory:
         if self.options.optimizer is None:
             return functools.partial(torch.optim.Adam, eps=self.adam_epsilon, fused=True)
         factory = user_code.resolve(self.options.optimizer)
         user_code.check_call(factory, "The init_args", "weights", lr=0)
         return factory
-
-    def _sources(self) -> tuple[EnvSource, EnvSource]:
-        """For training, and for evaluation."""
-        options = self.options
-        shared = options.wrappers, options.info_gatherings, options.n_workers
-        source = EnvSource(options.env, options.env_kwargs, *shared)
-        if options.eval_env in (None, options.env) and not options.eval_env_kwargs:
-            return source, source
-        env, kwargs = evaluated_on(dict(options))
-        other = EnvSource(env, kwargs, *shared, "eval_env_kwargs")
-        other.require_like(source, "eval_env")
-        return source, other
-
-    def _suit_options_to_task(self, given: dict[str, Any]) -> None:
-        source = self.env_source
-        given |= dict.fromkeys(source.normalizations, True)
-        defaults = self.options.suited_defaults(large_images=has_only_large_images(source.layout))
-        self.options = self.options_class.parse(given, **defaults)
-        if "n_envs" not in given and (most := source.most_instances(self.n_envs)) < self.n_envs:
-            self.options = self.options_class.parse(
-                given, **defaults | self.options.defaults_with(most)
-            )
-
-    def _running_session(self, name: str) -> Session:
-        if self.session is None:
-            raise OptionError(f"{name} exist only while a Trainer runs. Use them from a callback.")
-        return self.session

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -15,25 +15,17 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.options import (
-    Count,
-    Options,
-    Share,
-    Steps,
-    Whole,
-)
-from rl_lightning.console import say
+from rl_lightning.algorithms.target_sync import TargetNetworkSync
 from rl_lightning.errors import OptionError
-from rl_lightning.experience.batches import map_columns
-from rl_lightning.experience.datasets import ReplayDataset, Round
-from rl_lightning.experience.replay import ReplayBuffer, Sample, SampleRoom
+from rl_lightning.experience.batches import to_device
+from rl_lightning.experience.datasets import ReplayDataset
+from rl_lightning.experience.replay import ReplayBuffer, Sample
 from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_actions
-from rl_lightning.training.acceleration import Workload
-from rl_lightning.training.schedules import Schedule
-from rl_lightning.training.target_sync import TargetNetworkSync
+from rl_lightning.training.options import Count, Options, Share, Steps, Whole
+from rl_lightning.updates.schedules import Schedule
 
 _SWITCH = pydantic.TypeAdapter(bool)
 
@@ -44,6 +36,15 @@ class DQNOptions(Options):
         *("buffer_size", "dueling", "noisy", "distributional", "n_quantiles"),
         *("prioritized", "priority_alpha"),
     )
+    search_space: ClassVar = {
+        "learning_rate.start": {"low": 1e-4, "high": 5e-3, "log": True},
+        "gamma": [0.95, 0.98, 0.99, 0.995],
+        "batch_size": [64, 128, 256],
+        "n_steps": [1, 3, 5],
+        "target_update_interval": {"low": 50, "high": 5000, "log": True},
+        "exploration_fraction": {"low": 0.02, "high": 0.5, "log": True},
+        "exploration_final_eps": {"low": 0.005, "high": 0.15, "log": True},
+    }
 
     max_grad_norm: PositiveFloat | None = 10.0
 
@@ -101,14 +102,6 @@ class DQNOptions(Options):
                 return {"exploration_initial_eps": 0, "exploration_final_eps": 0, **values}
         return values
 
-    @pydantic.model_validator(mode="after")
-    def _check_batch(self) -> Self:
-        if self.batch_size > self.buffer_size:
-            raise ValueError(
-                f"batch_size ({self.batch_size}) cannot exceed buffer_size ({self.buffer_size})"
-            )
-        return self
-
 
 class DQNBatch(NamedTuple):
     """A `Sample` of the replay, and what the switches add to it."""
@@ -132,9 +125,6 @@ class DQNModule(RLModule):
     def __init__(self, env: Any = "CartPole-v1", **options: Any) -> None:
         super().__init__(env, **options)
         self.target = copy.deepcopy(self.policy).requires_grad_(False)
-        self.target_sync = TargetNetworkSync(
-            self.policy, self.target, self.options.target_update_interval, self.options.tau
-        )
         self.epsilon = Schedule(
             self.options.exploration_initial_eps,
             self.options.exploration_final_eps,
@@ -164,40 +154,41 @@ class DQNModule(RLModule):
         self.target.eval()
         return self
 
-    def prepare_fit(self) -> list[Callback]:
-        if self.run_state.replay is None:
-            alpha = self.options.priority_alpha if self.options.prioritized else None
-            self.run_state.replay = ReplayBuffer(
-                self.options.buffer_size, self.policy.layout, alpha, self.trainer.num_devices
-            )
-        if self.options.learning_starts >= self.options.total_timesteps:
-            say("Nothing will be learned, because learning_starts is not below total_timesteps.")
-        return [self.target_sync]
+    def own_callbacks(self) -> list[Callback]:
+        interval, tau = self.options.target_update_interval, self.options.tau
+        return [TargetNetworkSync(self.policy, self.target, interval, tau)]
 
     @property
     def replay(self) -> ReplayBuffer:
-        assert self.run_state.replay is not None
-        return self.run_state.replay
+        assert self.stream.replay is not None
+        return self.stream.replay
 
     def train_dataloader(self) -> ReplayDataset:
+        options = self.options
         return ReplayDataset(
             self.stream,
-            self.replay,
-            train_freq=self.options.train_freq,
-            batch_size=self.options.batch_size,
-            batches=self._updates_per_round(),
-            gamma=self.options.gamma,
-            n_steps=self.options.n_steps,
+            buffer_size=options.buffer_size,
+            batch_size=options.batch_size,
+            gamma=options.gamma,
+            learning_starts=options.learning_starts,
+            train_freq=options.train_freq,
+            gradient_steps=options.gradient_steps,
+            n_steps=options.n_steps,
+            priority_alpha=options.priority_alpha if options.prioritized else None,
         )
 
-    def learn(self, rounds: Iterator[Round]) -> None:
-        for batches in rounds:
-            self.target_sync.on_steps_collected(self.progress)
-            if self._is_warm():
-                for rows, sample in batches:
-                    self._learn_from(rows, sample)
-            if self.session.block_is_full():
-                break
+    def learn(self, samples: Iterator[Sample]) -> None:
+        options = self.options
+        for sample in samples:
+            extras = {}
+            if options.prioritized:
+                beta = self.beta.at(self.num_timesteps / options.total_timesteps)
+                extras["weights"] = to_device(self.replay.importance(beta), self.device)
+            if options.noisy:
+                extras["noise"] = self.normal(3, 1, self.policy.q_network.noise_size)
+            errors = self.update(DQNBatch(*sample, extras)).errors
+            if options.prioritized and errors is not None:
+                self.replay.reprioritize(errors)
 
     def loss(self, batch: DQNBatch) -> Loss:
         noise, target_noise, choice_noise = batch.extras.get("noise", (None, None, None))
@@ -238,47 +229,3 @@ class DQNModule(RLModule):
         if self.options.prioritized:
             values["priority_beta"] = self.beta.at(done)
         return values
-
-    def example_batch(self, rows: int) -> DQNBatch:
-        blank = SampleRoom(self.policy.layout, rows).tensors
-        return self._to_batch(blank, np.ones(rows), np.random.default_rng(0))
-
-    def workload(self) -> Workload:
-        options = self.options
-        steps = options.total_timesteps / (self.n_envs * self.trainer.world_size)
-        learning = max(0.0, 1 - options.learning_starts / options.total_timesteps)
-        updates = learning * steps / options.train_freq * self._updates_per_round()
-        return Workload(updates, steps, options.batch_size)
-
-    def _learn_from(self, rows: np.ndarray, sample: Sample) -> None:
-        options, priorities, weights = self.options, self.replay.priorities, None
-        if priorities is not None:
-            beta = self.beta.at(self.num_timesteps / options.total_timesteps)
-            weights = priorities.weights(rows, beta)
-        errors = self.update(self._to_batch(sample, weights, self.stream.shuffling)).errors
-        if priorities is not None and errors is not None:
-            priorities.update(rows, errors.cpu().numpy())
-
-    def _to_batch(
-        self, sample: Sample, weights: np.ndarray | None, source: np.random.Generator
-    ) -> DQNBatch:
-        options, extras = self.options, {}
-        if options.prioritized:
-            extras["weights"] = torch.from_numpy(weights).float()
-        if options.noisy:
-            shape = (3, 1, self.policy.q_network.noise_size)
-            extras["noise"] = torch.from_numpy(source.standard_normal(shape, np.float32))
-        batch = DQNBatch(*sample, extras)
-        if self.device.type == "cpu":
-            return batch
-        on_cuda = self.device.type == "cuda"  # Elsewhere, the next sample could overtake the copy.
-        return map_columns(lambda column: column.to(self.device, non_blocking=on_cuda), batch)
-
-    def _is_warm(self) -> bool:
-        if self.num_timesteps <= self.options.learning_starts:
-            return False
-        return all(self.ranks.gather(len(self.replay) >= self.options.batch_size))
-
-    def _updates_per_round(self) -> int:
-        steps = self.options.gradient_steps
-        return self.options.train_freq * self.n_envs if steps == -1 else steps

@@ -1,23 +1,16 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
-from lightning import Callback
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.options import Count, EnvCount, LogStd, Options, Rate, Share
-from rl_lightning.experience.batches import split_rows, take_rows
 from rl_lightning.experience.datasets import RolloutDataset
-from rl_lightning.experience.transitions import Transitions, blank_transitions
-from rl_lightning.memory import require_memory
+from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
 from rl_lightning.objectives.returns import (
     explained_variance,
@@ -27,15 +20,24 @@ from rl_lightning.objectives.returns import (
 )
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import PolicySpec
-from rl_lightning.training.acceleration import Workload
-from rl_lightning.training.schedules import Schedule
+from rl_lightning.training.options import Count, EnvCount, LogStd, Options, Rate, Share
+from rl_lightning.updates.schedules import Schedule
 
 _KL_TOLERANCE = 1.5  # As in Stable-Baselines3 and Spinning Up.
-_ROLLOUT_COPIES = 4  # As steps, as rows, shuffled, and room to spare.
 
 
 class PPOOptions(Options):
     fixed_on_resume = (*Options.fixed_on_resume, "recurrent", "memory_size", "log_std_init")
+    search_space: ClassVar = {
+        "learning_rate.start": {"low": 1e-4, "high": 5e-3, "log": True},
+        "gamma": [0.95, 0.98, 0.99, 0.995, 0.999],
+        "gae_lambda": [0.8, 0.9, 0.95, 0.98],
+        "n_steps": [32, 64, 128, 256, 512],
+        "batch_size": [128, 256],
+        "n_epochs": {"low": 3, "high": 20, "log": True},
+        "clip_range": [0.1, 0.2, 0.3],
+        "ent_coef": {"low": 1e-5, "high": 3e-2, "log": True},
+    }
 
     n_envs: EnvCount = 8
 
@@ -77,7 +79,8 @@ class PPOOptions(Options):
             return dict(patient, learning_rate=Schedule(4e-4), n_steps=256)
         if self.total_timesteps > 100_000:
             return dict(patient, learning_rate=Schedule(8e-4))
-        return {}
+        # In a very short run, the critic never becomes worth trusting.
+        return dict(gae_lambda=0.98) if self.total_timesteps <= 25_000 else {}
 
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         return {"n_envs": n_envs, "n_steps": self.n_steps * self.n_envs // n_envs}
@@ -110,25 +113,22 @@ class PPOModule(RLModule):
         options = self.options
         spec = dataclasses.replace(spec, log_std_init=options.log_std_init)
         if options.recurrent:
-            length = min(options.sequence_length, options.n_steps, self._rows_wanted())
+            length = min(
+                options.sequence_length, options.n_steps, options.batch_size or options.n_steps
+            )
             spec = dataclasses.replace(
                 spec, memory_size=options.memory_size, sequence_length=length
             )
         return ActorCritic(spec)
 
-    def prepare_fit(self) -> list[Callback]:
-        rows = self.n_envs * self.options.n_steps
-        size = _ROLLOUT_COPIES * rows * (self.policy.layout.row_bytes() + 64)
-        require_memory(size, f"A rollout of {rows:,} steps", "Lower n_steps or n_envs.")
-        return []
-
     def train_dataloader(self) -> RolloutDataset:
-        return RolloutDataset(self.stream, self.options.n_steps)
+        options = self.options
+        return RolloutDataset(self.stream, options.n_steps, options.batch_size, options.n_epochs)
 
     def learn(self, rollout: Transitions) -> None:
         rows = self.to_batch(rollout)
         self.record("explained_variance", float(explained_variance(rows.values, rows.returns)))
-        for batch in self._minibatches(rows):
+        for batch in self.dataset.minibatches(rows):
             if not self.update(batch).applied:
                 break
 
@@ -185,17 +185,6 @@ class PPOModule(RLModule):
             total, diagnostics, veto=surrogate.approx_kl > _KL_TOLERANCE * coefficients.target_kl
         )
 
-    def example_batch(self, rows: int) -> PPOBatch:
-        return self.to_batch(blank_transitions(self.policy, rows))
-
-    def workload(self) -> Workload:
-        options = self.options
-        steps = options.total_timesteps / (self.n_envs * self.trainer.world_size)
-        batches = math.ceil(self.n_envs * options.n_steps / self._batch_rows())
-        return Workload(
-            steps / options.n_steps * options.n_epochs * batches, steps, self._batch_rows()
-        )
-
     def _score(self, rollout: Transitions) -> tuple[Tensor, Tensor]:
         """Log-probabilities and values. The weights have not moved since the rollout.
 
@@ -205,27 +194,3 @@ class PPOModule(RLModule):
         if rollout.scores.numel() and is_settled and self.trainer.precision == "32-true":
             return rollout.scores[:, 0], rollout.scores[:, 1]
         return self.policy.score(rollout.observations, rollout.actions)
-
-    def _minibatches(self, rows: PPOBatch) -> Iterator[PPOBatch]:
-        """Shuffles sequences of consecutive rows. Without memory, a sequence is one row."""
-        count = min(self.ranks.gather(len(rows.actions)))  # All ranks must update equally often.
-        length = self.policy.spec.sequence_length
-        starts = np.minimum(np.arange(0, count, length), count - length)
-        sequences = starts[:, None] + np.arange(length)
-        is_one_batch = sequences.size == len(rows.actions) == self._batch_rows()
-        on_cuda = self.device.type == "cuda"  # Elsewhere, a copy that does not wait is unsafe.
-        for _ in range(self.options.n_epochs):
-            if is_one_batch:
-                yield rows
-                continue
-            shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
-            order = torch.from_numpy(shuffled.ravel()).to(self.device, non_blocking=on_cuda)
-            yield from split_rows(take_rows(rows, order), self._batch_rows())
-
-    def _rows_wanted(self) -> int:
-        whole = self.n_envs * self.options.n_steps
-        return min(self.options.batch_size or whole, whole)
-
-    def _batch_rows(self) -> int:
-        """A batch holds whole sequences."""
-        return self._rows_wanted() - self._rows_wanted() % self.policy.spec.sequence_length

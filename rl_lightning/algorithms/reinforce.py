@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat
@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.options import ActivationName, Count, EnvCount, LogStd, Options, Rate
 from rl_lightning.experience.datasets import EpisodeDataset
-from rl_lightning.experience.transitions import Transitions, blank_transitions
+from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss, policy_gradient_loss
 from rl_lightning.objectives.returns import (
     discounted_returns,
@@ -22,17 +21,21 @@ from rl_lightning.objectives.returns import (
 )
 from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import PolicySpec
-from rl_lightning.training.acceleration import Workload
-from rl_lightning.training.schedules import Schedule
+from rl_lightning.training.options import ActivationName, Count, EnvCount, LogStd, Options, Rate
+from rl_lightning.updates.schedules import Schedule
 
 MAX_EPISODE_STEPS = 50_000
 """In an environment with no time limit, an episode this long is taken never to end."""
 
-_TYPICAL_EPISODE_STEPS = 200
-
 
 class REINFORCEOptions(Options):
     fixed_on_resume = (*Options.fixed_on_resume, "baseline", "log_std_init")
+    search_space: ClassVar = {
+        "learning_rate.start": {"low": 5e-4, "high": 3e-2, "log": True},
+        "gamma": [0.95, 0.98, 0.99, 0.995],
+        "episodes_per_update": [4, 8, 16, 32],
+        "ent_coef": {"low": 1e-5, "high": 3e-2, "log": True},
+    }
 
     n_envs: EnvCount = 8
     learning_rate: Rate = Schedule(5e-3, 0.0)
@@ -70,7 +73,6 @@ class REINFORCEModule(RLModule):
 
     options_class = REINFORCEOptions
     coefficient_names = ("ent_coef", "vf_coef")
-    plays_whole_episodes = True
     options: REINFORCEOptions
     policy: ActorCritic
 
@@ -88,7 +90,9 @@ class REINFORCEModule(RLModule):
 
     def train_dataloader(self) -> EpisodeDataset:
         step_limit = math.inf if self.env_source.time_limit else MAX_EPISODE_STEPS
-        return EpisodeDataset(self.stream, self._episodes_per_update(), step_limit)
+        return EpisodeDataset(
+            self.stream, self.options.episodes_per_update or self.n_envs, step_limit
+        )
 
     def learn(self, episodes: Transitions) -> None:
         self.update(self.to_batch(episodes))
@@ -119,17 +123,3 @@ class REINFORCEModule(RLModule):
             diagnostics["explained_variance"] = explained_variance(values, batch.returns)
             total = total + self.coefficients.vf_coef * diagnostics["value_loss"]
         return Loss(total, diagnostics)
-
-    def example_batch(self, rows: int) -> EpisodeBatch:
-        return self.to_batch(blank_transitions(self.policy, rows))
-
-    def workload(self) -> Workload:
-        options, ranks = self.options, self.trainer.world_size
-        steps = min(
-            options.total_timesteps, (options.total_episodes or math.inf) * _TYPICAL_EPISODE_STEPS
-        )
-        rows = self._episodes_per_update() * _TYPICAL_EPISODE_STEPS
-        return Workload(steps / ranks / rows, steps / ranks / self.n_envs, rows, rows_vary=True)
-
-    def _episodes_per_update(self) -> int:
-        return self.options.episodes_per_update or self.n_envs

@@ -8,11 +8,14 @@ in memory, and whoever wants only the weights never reads them.
 import contextlib
 import os
 import pickle
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import fsspec
 import numpy as np
 import torch
 
@@ -35,7 +38,7 @@ _PIECE_BYTES = 2**23
 def write_checkpoint(
     checkpoint: Mapping[str, Any], path: PathLike, attachments: Attachments = ()
 ) -> None:
-    with atomic_write(Path(path)) as file:
+    with _upload(str(path)) if is_url(path) else atomic_write(Path(path)) as file:
         torch.save(checkpoint, file)
         file.seek(0)
         if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file):
@@ -72,6 +75,20 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def _upload(url: str) -> Iterator[IO[bytes]]:
+    """An archive needs a file that can seek, and a store shows an object only once it is whole."""
+    with tempfile.TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with fsspec.open(url, "wb") as target:
+            shutil.copyfileobj(file, target, _PIECE_BYTES)
+
+
+def is_url(path: PathLike) -> bool:
+    return "://" in str(path)
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:
@@ -145,7 +162,10 @@ def pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with (
+            fsspec.open(path, expand=False) if is_url(path) else open(path, "rb") as file,
+            zipfile.ZipFile(file) as archive,
+        ):
             # In what is left of a cut file, zipfile can find the archive of the best policy.
             if not archive.filelist or archive.filelist[0].header_offset:
                 raise zipfile.BadZipFile
@@ -155,6 +175,8 @@ def _opened(path: PathLike) -> Iterator[zipfile.ZipFile]:
             f"{path} is a folder. Name a file, such as checkpoints/last.ckpt inside a run."
         ) from None
     except OSError as error:
-        raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+        raise CheckpointError(
+            f"Cannot read the checkpoint {path}: {error.strerror or 'No such file'}."
+        ) from None
     except (zipfile.BadZipFile, EOFError):
         raise CheckpointError(f"{path} is cut short, damaged, or not a checkpoint.") from None

@@ -13,12 +13,16 @@ def from_format_1(checkpoint: dict[str, Any], section: dict[str, Any]) -> None:
     for key in checkpoint.keys() & {"state_dict", "current_model_state"}:  # Weight averaging's.
         _add_recent_statistics(checkpoint[key])
     checkpoint["hyper_parameters"].setdefault("eval_env_kwargs", {})
-    section["policy"]["class_path"] = section["folder"] = None
-    optimizers = checkpoint.get("optimizer_states") or [{"param_groups": []}]
-    section["progress"]["scheduled_rates"] = [each["lr"] for each in optimizers[0]["param_groups"]]
+    section["folder"] = None
+    section["progress"].pop("setup_changes", None)
+    name = "QPolicy" if section["policy"].pop("kind") == "q" else "ActorCritic"
+    section["policy"].update(class_path=f"rl_lightning.{name}", init_args={})
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        for group in optimizer["param_groups"]:
+            group.update(lr_share=1.0, scheduled_lr=group["lr"])
 
     for rank in section.get("resume", {}).get("ranks", ()):
-        rank["evaluation_calls"] = _no_calls()
+        rank.update(evaluation_calls=_no_calls(), programs={})
         statistics, collector = rank["stream"]["statistics"], rank["stream"]["collector"]
         statistics["usual"] = {}
         size = len(statistics["running"])

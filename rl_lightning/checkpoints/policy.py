@@ -1,17 +1,14 @@
 """A trained policy from a checkpoint, with no environment and no Lightning."""
 
+import functools
 from typing import Any
 
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust as trust_rules
 from rl_lightning.checkpoints.file import SECTION, PathLike, read_with_paths
 from rl_lightning.errors import CheckpointError
-from rl_lightning.policies.actor_critic import ActorCritic
 from rl_lightning.policies.policy import Policy, PolicySpec
-from rl_lightning.policies.q_policy import QPolicy
 from rl_lightning.redaction import withheld
-
-_KINDS: dict[str, type[Policy]] = {"q": QPolicy, "actor_critic": ActorCritic}
 
 
 def load_policy(
@@ -40,19 +37,21 @@ def policy_in(
     policy_class: user_code.Part | None = None,
 ) -> Policy:
     saved = checkpoint[SECTION]["policy"]
-    given = {"encoder": encoder, "policy_class": policy_class}
-    named = {"encoder": saved["spec"]["encoder"], "policy_class": saved["class_path"]}
-    named = {name: part for name, part in named.items() if given[name] is None}
-    for name, part in named.items():
+    if isinstance(policy_class, functools.partial | dict):  # It has arguments of its own.
+        saved["init_args"] = {}
+    needed = {
+        "encoder": None if encoder else saved["spec"]["encoder"],
+        "policy_class": [None if policy_class else saved["class_path"], saved["init_args"]],
+    }
+    for name, part in needed.items():
         if user_code.UNSAVED in repr(part) or any(withheld(part)):
             raise CheckpointError(f"{path} does not hold all of its {name}. Pass it as {name}=.")
     if not trust:
-        trust_rules.refuse_untrusted(
-            trust_rules.unsafe_parts([*filter(None, named.values())]), path
-        )
-    parts = given | named
-    build = user_code.resolve(parts["policy_class"] or _KINDS[saved["kind"]])
-    spec = PolicySpec.from_data({**saved["spec"], "encoder": parts["encoder"]})
+        names = [] if policy_class else trust_rules.unsafe_class(saved["class_path"], "policies")
+        trust_rules.refuse_untrusted(trust_rules.unsafe_parts(needed["encoder"]) + names, path)
+    build = user_code.resolve(policy_class or saved["class_path"])
+    build = functools.partial(build, **user_code.fit_arguments(build, saved["init_args"]))
+    spec = PolicySpec.from_data({**saved["spec"], "encoder": encoder or needed["encoder"]})
     user_code.check_call(build, "The spec and the init_args of policy_class", spec)
     policy = build(spec)
     policy.load_state_dict(policy_weights(checkpoint))
@@ -61,9 +60,8 @@ def policy_in(
 
 def describe_policy(policy: Policy) -> dict[str, Any]:
     """What `load_policy` needs beside the weights."""
-    kind = next(name for name, base in _KINDS.items() if isinstance(policy, base))
-    class_path = None if type(policy) is _KINDS[kind] else user_code.describe(type(policy))
-    return {"kind": kind, "class_path": class_path, "spec": policy.spec.to_data()}
+    path = user_code.class_path(type(policy))
+    return {"class_path": path, "init_args": policy.init_args, "spec": policy.spec.to_data()}
 
 
 def policy_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import rl_lightning
 from rl_lightning.errors import UntrustedError
-from rl_lightning.user_code import ENV_OPTIONS, PART_OPTIONS, SCHEDULE_OPTIONS
-
-ALGORITHMS = ("DQNModule", "PPOModule", "REINFORCEModule")
+from rl_lightning.user_code import PART_OPTIONS
 
 _SAFE = {
-    r"rl_lightning(\.algorithms\.\w+)?": ALGORITHMS,
     r"torch\.optim(\.(adam|adamw|rmsprop|sgd))?": ("Adam", "AdamW", "RMSprop", "SGD"),
     r"gymnasium\.wrappers(\.(common|(stateful|transform)_(action|observation|reward)))?": (
         "ClipAction", "ClipReward", "FilterObservation", "FlattenObservation",
@@ -34,8 +32,9 @@ _TRAINER_TEXT_SETTINGS = ("default_root_dir", "max_time")
 def code_in_options(options: Mapping[str, Any]) -> list[str]:
     """The user's code that a module's options name."""
     names = [name for key in PART_OPTIONS for name in unsafe_parts(options.get(key))]
-    for key in (*ENV_OPTIONS, *SCHEDULE_OPTIONS):
-        value = options.get(key)
+    for key, value in options.items():
+        if key in (*PART_OPTIONS, "init_from") or key.endswith("_kwargs"):
+            continue
         if isinstance(value, str) and ":" in value:
             names.append(value)
         elif isinstance(value, Mapping) and "class_path" in value:
@@ -47,7 +46,7 @@ def code_in_config(config: Mapping[str, Any]) -> list[str]:
     """The user's code that any part of a config names."""
     model = config.get("model", {})
     return [
-        *unsafe_parts(model.get("class_path")),
+        *unsafe_class(model.get("class_path"), "algorithms"),
         *code_in_options(model.get("init_args", {})),
         *code_in_trainer(config.get("trainer", {})),
     ]
@@ -69,6 +68,12 @@ def code_in_trainer(settings: Mapping[str, Any]) -> list[str]:
 def refuse_untrusted(names: list[str], path: object) -> None:
     if names:
         raise UntrustedError(path, list(dict.fromkeys(names)))
+
+
+def unsafe_class(path: str | None, package: str) -> list[str]:
+    """Of our own classes, only those of the `package` that is asked for count as safe."""
+    ours = {f"rl_lightning.{name}" for name in rl_lightning.classes_in(package)}
+    return [] if path is None or path in ours else [str(path)]
 
 
 def unsafe_parts(value: Any) -> list[str]:
@@ -95,6 +100,6 @@ def _nested_code(part: Any) -> Iterator[str]:
     """LightningCLI also builds a `class_path` among the arguments, even one written inside text."""
     if isinstance(part, dict):
         arguments = {key: value for key, value in part.items() if key != "class_path"}
-        may_name_a_class = re.search(r"class_path|\\[xuU]", repr(arguments))
+        may_name_a_class = re.search(r"class_path|\\[xuU]|://|::", repr(arguments))
         if may_name_a_class or arguments.keys() - {"init_args"}:
             yield repr(arguments)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import yaml
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.options import Options
+from rl_lightning.training.options import Options
 
 
 def option_rows(options: type[Options]) -> Iterator[tuple[str, str, str]]:

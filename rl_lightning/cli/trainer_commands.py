@@ -10,7 +10,6 @@ from rl_lightning.errors import OptionError
 from rl_lightning.launch.inheritance import inherit
 from rl_lightning.launch.lightning_cli import RLCLI, module_class, quiet_lightning
 from rl_lightning.launch.settings import gather_settings
-from rl_lightning.training.resume import run_config
 
 _USAGE = """\
   --config NAME_OR_FILE   A shipped config, such as dqn/cartpole, or a YAML file. May be repeated.
@@ -40,7 +39,12 @@ def run(command: str, arguments: Sequence[str]) -> None:
         cli = RLCLI(settings)
         if any(flag.startswith("--print_config") for flag in settings.other_flags):
             print(
-                yaml.safe_dump(run_config(cli.model), sort_keys=False, allow_unicode=True), end=""
+                yaml.safe_dump(
+                    cli.model.description.config(cli.model.run_state.settings),
+                    sort_keys=False,
+                    allow_unicode=True,
+                ),
+                end="",
             )
         elif command == "fit":
             cli.build_trainer().fit(cli.model, ckpt_path=settings.ckpt_path)

@@ -1,13 +1,17 @@
 """The bridge from the collector's arrays to a policy's tensors, and back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning import seeding
+from rl_lightning.compiling.choice import WITHOUT_A_BUILD
+from rl_lightning.compiling.quick import History, Quick, Watch, Work
+from rl_lightning.compiling.recording import Replay
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.collector import Act
 from rl_lightning.policies.policy import Choice, Policy
@@ -31,43 +35,51 @@ class Actor:
         self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
         self._noise_view = self._noise.numpy()
         self._output_views: list[np.ndarray | None] = []
-        self.runner: Callable[[list[Tensor]], object] | None = None
-        """If set, it stands in for `choose_into(*buffers)`."""
-        self.before_acting: Callable[[], None] | None = None
-        """It may take the runner away."""
+        self.quick: Quick | None = None
+        """Of `work`."""
 
     def __call__(self, inputs: Arrays, noise: np.ndarray | float) -> list[Any]:
         """The fields of the policy's `Choice`, as arrays."""
         for name, view in self._input_views:
             view[...] = inputs[name]
         self._noise_view[...] = noise
-        if self.before_acting is not None:
-            self.before_acting()
-        if self.runner is None:
+        if (quick := self.quick) is not None and quick.is_due():
+            quick.refresh()
+        if quick is None or (runner := quick.runner) is None:
             return self._choose_eagerly()
-        self.runner([])
+        runner.function(runner.state)
         if self._on_cuda:
             torch.cuda.current_stream().synchronize()
         return [view if view is None else view.copy() for view in self._output_views]
 
-    def allocate_buffers(self) -> list[Tensor]:
-        """The arguments of `choose_into`, which this actor reads and writes from now on."""
-        outputs = [part if part is None else self._buffer(part) for part in self._choose_eagerly()]
-        self._output_views = [part if part is None else part.numpy() for part in outputs]
-        return [
-            *self._inputs.values(),
-            self._noise,
-            *(part for part in outputs if part is not None),
-        ]
+    def quicken(self, watch: Watch) -> None:
+        """Without a build, and with the same results to the last bit."""
+        if method := WITHOUT_A_BUILD.get(self._device.type):
+            self.quick = Quick("", method, watch, History())
+            self.quick.assign(self.work())
 
-    def choose_into(self, *buffers: Tensor) -> list[Tensor]:
+    def work(self) -> Work:
         """The form to compile. Writing into buffers is cheaper than returning new tensors."""
+        with seeding.globals_restored():
+            example = self._choose_eagerly()
+        outputs = [part if part is None else self._buffer(part) for part in example]
+        self._output_views = [part if part is None else part.numpy() for part in outputs]
+        buffers = [*self._inputs.values(), self._noise, *(o for o in outputs if o is not None)]
+
+        def run(state: Sequence[Tensor], _: Sequence[Tensor], replay: Replay) -> list[Tensor]:
+            with replay:
+                self._choose_into(state)
+            return [state[len(self._inputs)]]  # A program must return something.
+
+        return Work(lambda: self._choose_into(buffers), run, self.policy.modules, buffers)
+
+    @torch.no_grad()
+    def _choose_into(self, buffers: Sequence[Tensor]) -> None:
         noise, *outputs = buffers[len(self._inputs) :]
         choice = self._choose(dict(zip(self._inputs, buffers, strict=False)), noise)
         parts = [part for part in choice if part is not None]
         for output, part in zip(outputs, parts, strict=True):
             output.copy_(part, non_blocking=self._on_cuda)
-        return [noise]  # A program must return something.
 
     def _choose_eagerly(self) -> list[Any]:
         with torch.inference_mode():

@@ -3,37 +3,45 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-Batch = TypeVar("Batch", bound=tuple[Any, ...])
-"""A named tuple whose fields are arrays, or dictionaries of arrays, all with the same rows."""
+Batch = TypeVar("Batch")
+"""Tuples, named or not, and dictionaries, nested at will, with arrays inside."""
 
 
-def columns(batch: tuple[Any, ...]) -> list[Any]:
+def columns(batch: Any) -> list[Any]:
     """The arrays of a batch, in a fixed order."""
+    if not isinstance(batch, tuple | dict):
+        return [batch]
     arrays: list[Any] = []
-    for field in batch:
-        if isinstance(field, dict):
-            arrays.extend(field.values())
-        else:
-            arrays.append(field)
+    for field in batch.values() if isinstance(batch, dict) else batch:
+        arrays += columns(field) if isinstance(field, (tuple, dict)) else (field,)
     return arrays
 
 
-def with_columns(batch: Batch, arrays: Iterable[Any]) -> Batch:
+def with_columns(batch: Any, arrays: Iterable[Any]) -> Any:
     """A batch like `batch` that holds `arrays`, given in the order of `columns`."""
     source = iter(arrays)
+    if isinstance(batch, dict):
+        return {key: with_columns(field, source) for key, field in batch.items()}
+    if not isinstance(batch, tuple):
+        return next(source)
     fields = [
-        dict(zip(field, source))  # noqa: B905
-        if isinstance(field, dict)
-        else next(source)
-        for field in batch
+        with_columns(f, source) if isinstance(f, (tuple, dict)) else next(source) for f in batch
     ]
-    return type(batch)(*fields)
+    return tuple.__new__(type(batch), fields)
 
 
-def map_columns(function: Callable[[Any], Any], batch: tuple[Any, ...]) -> Any:
+def map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
     return with_columns(batch, map(function, columns(batch)))
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    if device.type == "cpu":
+        return batch
+    on_cuda = device.type == "cuda"  # Elsewhere, the next batch could overtake the copy.
+    return map_columns(lambda column: column.to(device, non_blocking=on_cuda), batch)
 
 
 def split_rows(batch: Batch, size: int) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ A Lightning step costs several times as much as a compiled update of a small net
 """
 
 import contextlib
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,15 +14,20 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from rl_lightning.experience.batches import split_rows
-from rl_lightning.experience.replay import ReplayBuffer, Sample, SampleRoom
+from rl_lightning.compiling.choice import Workload
+from rl_lightning.console import say
+from rl_lightning.errors import OptionError
+from rl_lightning.experience.actor import Actor
+from rl_lightning.experience.batches import Batch, columns, split_rows, take_rows, to_device
+from rl_lightning.experience.replay import ReplayBuffer, Sample
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.experience.transitions import Transitions, join
+from rl_lightning.memory import require_memory
 
 Block = TypeVar("Block")
-Round = Iterator[tuple[np.ndarray, Sample]]
-"""The batches of one round: rows of the replay, and what they hold. Later ones reuse the memory."""
 
+_ROLLOUT_COPIES = 4  # As steps, as rows, shuffled, and room to spare.
+_TYPICAL_EPISODE_STEPS = 200
 _BYTES_AT_ONCE = 2**16  # Each read has a fixed cost, but its result should stay in the cache.
 
 
@@ -32,6 +38,10 @@ class ExperienceDataset(IterableDataset[Block], ABC):
     @abstractmethod
     def next_block(self) -> Block: ...
 
+    @abstractmethod
+    def workload(self, total_timesteps: int, total_episodes: int | None) -> Workload:
+        """This rank's share of a run with that budget."""
+
     def __iter__(self) -> Iterator[Block]:
         while True:
             yield self.next_block()
@@ -40,74 +50,134 @@ class ExperienceDataset(IterableDataset[Block], ABC):
         """Without a length, Lightning fetches one block ahead, which would act on stale weights."""
         return sys.maxsize // 2
 
+    def _steps_of_each(self, timesteps: float) -> float:
+        return timesteps / (self.stream.collector.size * self.stream.ranks.count)
+
 
 class RolloutDataset(ExperienceDataset[Transitions]):
-    """Each block is `n_steps` steps of every environment."""
+    """Each block is `n_steps` steps of every environment. The other options shape `minibatches`."""
 
-    def __init__(self, stream: ExperienceStream, n_steps: int) -> None:
+    def __init__(
+        self,
+        stream: ExperienceStream,
+        n_steps: int,
+        batch_size: int | None = None,
+        n_epochs: int = 1,
+    ) -> None:
         super().__init__(stream)
-        self.n_steps = n_steps
+        self.n_steps, self.n_epochs = n_steps, n_epochs
+        rows, self._length = stream.collector.size * n_steps, stream.policy.spec.sequence_length
+        size = _ROLLOUT_COPIES * rows * (stream.policy.layout.row_bytes() + 64)
+        require_memory(size, f"A rollout of {rows:,} steps", "Lower n_steps or n_envs.")
+        wanted = min(batch_size or rows, rows)
+        self.batch_size = wanted - wanted % self._length  # A batch holds whole sequences.
 
     def next_block(self) -> Transitions:
         return join(self.stream.take_steps(self.n_steps))
 
+    def minibatches(self, rows: Batch) -> Iterator[Batch]:
+        """`n_epochs` shuffled passes. For a policy with memory, it shuffles sequences of rows."""
+        first, length = columns(rows)[0], self._length
+        count = min(self.stream.ranks.gather(len(first)))  # All ranks must update equally often.
+        starts = np.minimum(np.arange(0, count, length), count - length)
+        sequences = starts[:, None] + np.arange(length)
+        for _ in range(self.n_epochs):
+            if sequences.size == len(first) == self.batch_size:
+                yield rows
+                continue
+            shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
+            order = to_device(torch.from_numpy(shuffled.ravel()), self.stream.policy.device)
+            yield from split_rows(take_rows(rows, order), self.batch_size)
+
+    def workload(self, total_timesteps: int, total_episodes: int | None) -> Workload:
+        steps = self._steps_of_each(total_timesteps)
+        batches = math.ceil(self.stream.collector.size * self.n_steps / self.batch_size)
+        return Workload(steps / self.n_steps * self.n_epochs * batches, steps, self.batch_size)
+
 
 class EpisodeDataset(ExperienceDataset[Transitions]):
-    """Each block is `count` whole episodes."""
+    """Each block is `count` whole episodes. One that outlasts `step_limit` is an error."""
 
-    def __init__(self, stream: ExperienceStream, count: int, step_limit: float) -> None:
+    def __init__(self, stream: ExperienceStream, count: int, step_limit: float = math.inf) -> None:
         super().__init__(stream)
-        self.count = count
-        self.step_limit = step_limit
+        self.count, self.step_limit = count, step_limit
 
     def next_block(self) -> Transitions:
         return join(self.stream.play_episodes(self.count, self.step_limit))
 
+    def workload(self, total_timesteps: int, total_episodes: int | None) -> Workload:
+        steps = min(total_timesteps, (total_episodes or math.inf) * _TYPICAL_EPISODE_STEPS)
+        rows = self.count * _TYPICAL_EPISODE_STEPS
+        updates = steps / self.stream.ranks.count / rows
+        return Workload(updates, self._steps_of_each(steps), rows, rows_vary=True)
 
-class ReplayDataset(ExperienceDataset[Iterator[Round]]):
-    """Each block is a series of rounds: `train_freq` steps into the replay, then `batches` out.
 
-    A round is played only when it is asked for, so it acts on the updates of the round before.
+class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
+    """Each block is a series of samples: `gradient_steps` of them for each `train_freq` steps.
+
+    Steps are played only as samples are asked for, so they act on the newest weights. A later
+    sample reuses the memory of an earlier one. With `priority_alpha`, rows are drawn by priority.
     """
 
     def __init__(
         self,
         stream: ExperienceStream,
-        replay: ReplayBuffer,
         *,
-        train_freq: int,
+        buffer_size: int,
         batch_size: int,
-        batches: int,
         gamma: float,
-        n_steps: int,
+        learning_starts: int = 0,
+        train_freq: int = 1,
+        gradient_steps: int = 1,
+        n_steps: int = 1,
+        priority_alpha: float | None = None,
     ) -> None:
         super().__init__(stream)
-        self.replay = replay
-        self.train_freq = train_freq
-        self.batch_size = batch_size
-        self.batches = batches
-        self.gamma = gamma
-        self.n_steps = n_steps
+        if batch_size > buffer_size:
+            raise OptionError(
+                f"batch_size ({batch_size}) cannot exceed buffer_size ({buffer_size})."
+            )
         layout = stream.policy.layout
+        if stream.replay is None:
+            actions = Actor(stream.policy, 1)(layout.blank_inputs(1), 0.0)[0]
+            ranks = stream.ranks.on_this_machine
+            stream.replay = ReplayBuffer(buffer_size, layout, priority_alpha, ranks, actions)
+        self.replay = stream.replay
+        self.batch_size, self.gamma, self.n_steps = batch_size, gamma, n_steps
+        self.learning_starts, self.train_freq = learning_starts, train_freq
+        whole_round = train_freq * stream.collector.size
+        self.batches = whole_round if gradient_steps == -1 else gradient_steps
         fitting = _BYTES_AT_ONCE // (batch_size * layout.row_bytes())
-        if replay.priorities is not None:  # Each update changes the odds for the next batch.
+        if priority_alpha is not None:  # Each update changes the odds for the next batch.
             fitting = 1
-        at_once = max((n for n in range(1, fitting + 1) if batches % n == 0), default=1)
-        self._room = SampleRoom(layout, at_once * batch_size)
+        at_once = max((n for n in range(1, fitting + 1) if self.batches % n == 0), default=1)
+        self._room = self.replay.room(at_once * batch_size)
         self._samples = list(split_rows(self._room.tensors, batch_size))
 
-    def next_block(self) -> Iterator[Round]:
+    def next_block(self) -> Iterator[Sample]:
         # This runs inside `training_step`. Acting is in full precision, even if learning is not.
-        device = self.stream.policy.device.type
-        is_mixed = torch.is_autocast_enabled(device)
-        while True:
-            with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
-                self.replay.add(self.stream.take_steps(self.train_freq, for_replay=True))
-            yield self._round()
+        stream, replay, device = self.stream, self.replay, self.stream.policy.device
+        is_mixed, is_full = torch.is_autocast_enabled(device.type), False
+        while not is_full:
+            with (
+                torch.autocast(device.type, enabled=False) if is_mixed else contextlib.nullcontext()
+            ):
+                replay.add(stream.take_steps(self.train_freq, for_replay=True))
+            for _ in range(self.batches // len(self._samples) if self._is_warm() else 0):
+                chosen = [replay.choose(self.batch_size, stream.shuffling) for _ in self._samples]
+                replay.read(np.concatenate(chosen), self.gamma, self.n_steps, self._room)
+                for replay.drawn, sample in zip(chosen, self._samples, strict=True):
+                    yield to_device(sample, device)
+            is_full = stream.block_is_full()
 
-    def _round(self) -> Round:
-        replay, samples = self.replay, self._samples
-        for _ in range(self.batches // len(samples)):
-            chosen = [replay.choose(self.batch_size, self.stream.shuffling) for _ in samples]
-            replay.read(np.concatenate(chosen), self.gamma, self.n_steps, self._room)
-            yield from zip(chosen, samples, strict=True)
+    def workload(self, total_timesteps: int, total_episodes: int | None) -> Workload:
+        if self.learning_starts >= total_timesteps:
+            say("Nothing will be learned, because learning_starts is not below total_timesteps.")
+        learning = self._steps_of_each(max(0, total_timesteps - self.learning_starts))
+        updates = learning / self.train_freq * self.batches
+        return Workload(updates, self._steps_of_each(total_timesteps), self.batch_size)
+
+    def _is_warm(self) -> bool:
+        if self.stream.progress.timesteps <= self.learning_starts:
+            return False
+        return all(self.stream.ranks.gather(len(self.replay) >= self.batch_size))

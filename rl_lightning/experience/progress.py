@@ -22,10 +22,6 @@ class Progress:
 
     last_evaluation: float | None = None
     best_evaluation: float | None = None
-    scheduled_rates: list[float] = dataclasses.field(default_factory=list)
-    """What the schedule last gave each group of weights. Any other rate is a callback's."""
-    setup_changes: bool = False
-    """The run had to leave the fast update, so a resumed one must not go back to it."""
 
     def count_episodes(self, scores: list[float]) -> None:
         self.episodes += len(scores)

@@ -1,4 +1,4 @@
-"""The replay buffer of DQN."""
+"""The replay buffer, for actions of any type."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from rl_lightning.experience.priorities import Priorities
 from rl_lightning.memory import require_memory
 
 _NONE = -1
+_CHOICES = np.zeros(1, np.int64)
 _SPARE_FRAMES = 0.1  # Room for each episode's last frame, if episodes average 10 steps or more.
 
 
@@ -32,9 +33,9 @@ class Sample(NamedTuple):
 class SampleRoom:
     """Tensors that samples are read into again and again, which is quicker than making new ones."""
 
-    def __init__(self, layout: Layout, rows: int) -> None:
+    def __init__(self, layout: Layout, actions: np.ndarray, rows: int) -> None:
         inputs, numbers = layout.blank_inputs(rows), np.zeros(rows, np.float32)
-        blank = Sample(inputs, np.zeros(rows, np.int64), numbers, inputs, numbers)  # type: ignore[arg-type]
+        blank = Sample(inputs, _like(actions, rows), numbers, inputs, numbers)  # type: ignore[arg-type]
         self.tensors: Sample = map_columns(torch.tensor, blank)
         self.arrays = map_columns(Tensor.numpy, self.tensors)
 
@@ -46,11 +47,18 @@ class ReplayBuffer:
     """
 
     def __init__(
-        self, capacity: int, layout: Layout, alpha: float | None = None, local_ranks: int = 1
+        self,
+        capacity: int,
+        layout: Layout,
+        alpha: float | None = None,
+        local_ranks: int = 1,
+        actions: np.ndarray = _CHOICES,
     ) -> None:
-        """With `alpha`, rows are sampled by priority."""
+        """With `alpha`, rows are sampled by priority. `actions` shows their shape and type."""
         frames = int(capacity * (1 + _SPARE_FRAMES))
-        size = frames * layout.row_bytes() / layout.frames + capacity * (4 * layout.frames + 32)
+        size = frames * layout.row_bytes() / layout.frames + capacity * (
+            4 * layout.frames + 24 + actions.nbytes
+        )
         what = f"A replay buffer of {capacity:,} transitions"
         require_memory(local_ranks * size, what, "Lower buffer_size.")
         self.capacity = capacity
@@ -61,9 +69,11 @@ class ReplayBuffer:
         self._slots = np.empty((capacity, layout.frames + 1), index)
         self._following = np.empty(capacity, index)
         """The row of the same episode's next step."""
-        self._actions = np.empty(capacity, np.int64)
+        self._actions = _like(actions, capacity)
         self._rewards = np.empty(capacity, np.float32)
         self._terminated = np.empty(capacity, bool)
+        self.drawn = np.empty(0, index)
+        """The rows of the latest sample."""
         self._added = 0
         self._latest: dict[int, int] = {}
         """For each environment in the middle of an episode, the number of its newest transition."""
@@ -94,11 +104,24 @@ class ReplayBuffer:
             return self.priorities.sample(size, source)
         return source.choice(len(self), size, replace=False, shuffle=False)
 
+    def importance(self, beta: float) -> Tensor:
+        """Weights for the rows of the latest sample, which undo the share `beta` of its bias."""
+        assert self.priorities is not None
+        return torch.from_numpy(self.priorities.weights(self.drawn, beta)).float()
+
+    def reprioritize(self, errors: Tensor) -> None:
+        """Of the rows of the latest sample."""
+        assert self.priorities is not None
+        self.priorities.update(self.drawn, errors.cpu().numpy())
+
+    def room(self, rows: int) -> SampleRoom:
+        return SampleRoom(self._layout, self._actions, rows)
+
     def read(
         self, rows: np.ndarray, gamma: float, n_steps: int = 1, into: SampleRoom | None = None
     ) -> Sample:
         """Looks up to `n_steps` ahead from each row, but never past the end of its episode."""
-        into = into or SampleRoom(self._layout, len(rows))
+        into = into or self.room(len(rows))
         observations, actions, rewards, next_observations, discounts = into.arrays
         actions[:], rewards[:], discounts[:] = self._actions[rows], self._rewards[rows], gamma
         last = rows
@@ -179,3 +202,7 @@ class ReplayBuffer:
             self._pool.release(slots)
         elif slots[0] != slots[1]:
             self._pool.release(slots[:1])
+
+
+def _like(actions: np.ndarray, rows: int) -> np.ndarray:
+    return np.zeros((rows, *actions.shape[1:]), actions.dtype)

@@ -1,6 +1,6 @@
 """Training experience: collected, counted over all ranks, and shown to the normalisers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from rl_lightning import seeding
@@ -11,6 +11,7 @@ from rl_lightning.experience.actor import Actor
 from rl_lightning.experience.collector import Collector, Episode, Recovery, Step
 from rl_lightning.experience.noise import Draw, NoiseSupply
 from rl_lightning.experience.progress import Progress
+from rl_lightning.experience.replay import ReplayBuffer
 from rl_lightning.experience.statistics import PendingStatistics
 from rl_lightning.memory import require_memory
 from rl_lightning.policies.policy import Policy
@@ -53,18 +54,25 @@ class ExperienceStream:
         self._normalizers_are_stale = True
         self._signal = signal
         self.actor: Actor
+        self.replay: ReplayBuffer | None = None
+        self.listeners: list[Callable[[list[Episode]], None]] = []
+        """They hear of each collection, with the episodes that it ended."""
+        self.block_is_full: Callable[[], bool] = bool
+        """For a dataset whose blocks have no length of their own."""
 
     def attach(self, envs: EnvBatch) -> Recovery:
-        if not hasattr(self, "actor"):
-            self.actor = Actor(self.policy, self.collector.size)
         self.began_at = self.progress.timesteps
         recovery = self.collector.attach(envs, with_calls=envs.is_new)
         envs.is_new = False
         self._statistics.restart(recovery.lost)
+        if self.replay is not None:
+            self.replay.cut(recovery.lost)
         return recovery
 
     def detach(self) -> None:
+        """Lets go of all that belongs to one call of a Trainer."""
         vars(self).pop("actor", None)
+        self.listeners, self.block_is_full = [], bool
         self.collector.detach()
 
     def take_steps(self, count: int, *, for_replay: bool = False) -> list[Step]:
@@ -101,6 +109,8 @@ class ExperienceStream:
         if self._normalizers_are_stale:
             self._refresh_normalizers()
         self.began_at = progress.timesteps
+        if self.actor.quick is not None:
+            self.actor.quick.watch.look()
         self._noise.expect(progress.timesteps, collector.size * self.ranks.count)
         steps = [self._as_learned(step) for step in pending]
         self._statistics.add(steps)
@@ -108,7 +118,7 @@ class ExperienceStream:
         rows = sum([len(step.stepped) for step in steps])
         own = (rows, collector.finished, self._statistics.take_summary(may_wait=for_replay))
         collector.finished = []
-        is_first = progress.timesteps == 0
+        is_first, known = progress.timesteps == 0, len(self.episodes)
         for rows, episodes, summary in self.ranks.gather(own):
             progress.timesteps += rows
             if episodes:
@@ -121,6 +131,8 @@ class ExperienceStream:
             # An untrained policy all but ignores its inputs, so the first rows can set their scale.
             # Not so with memory: the stored states would no longer fit.
             self._refresh_normalizers()
+        for listener in self.listeners:
+            listener(self.episodes[known:])
         return steps
 
     def _refresh_normalizers(self) -> None:
@@ -143,7 +155,7 @@ class ExperienceStream:
             for episode in self.collector.finished[-len(step.endings) :] if step.endings else ():
                 if episode.cut:
                     raise EnvError(
-                        f"An episode has not ended after {episode.length:,} steps, and REINFORCE "
+                        f"An episode has not ended after {episode.length:,} steps, and this run "
                         f"learns from whole episodes. {cure}"
                     )
             if count % 256 == 0 and count * step_bytes > 2**24:

@@ -1,4 +1,4 @@
-"""Steps as rows, the form that PPO and REINFORCE learn from."""
+"""Steps as rows, the form in which fresh experience is learned from."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,10 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.experience.actor import Actor
-from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.collector import Step
-from rl_lightning.policies.policy import Policy
 
 
 class Transitions(NamedTuple):
@@ -60,15 +57,6 @@ def join(steps: Sequence[Step]) -> Transitions:
         },
         rows(_stack(scores, 1) if scores else torch.empty(size, count, 0)),
     )
-
-
-def blank_transitions(policy: Policy, rows: int) -> Transitions:
-    """Rows of the shapes and types that `join` gives, to compile against."""
-    inputs = policy.layout.blank_inputs(rows)
-    actions = Actor(policy, rows)(inputs, 0.0)[0]
-    rewards, flags = np.zeros(rows, np.float32), np.ones(rows, bool)
-    blank = Transitions(inputs, actions, rewards, flags, flags, inputs, np.empty((rows, 0)))  # type: ignore[arg-type]
-    return map_columns(lambda column: torch.tensor(column, device=policy.device), blank)
 
 
 def _stack(arrays: Sequence[np.ndarray], axis: int) -> Tensor:

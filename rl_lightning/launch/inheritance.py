@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import rl_lightning
 from rl_lightning import user_code
 from rl_lightning.checkpoints import trust
+from rl_lightning.checkpoints.description import arguments_not_given, check_algorithm
 from rl_lightning.checkpoints.file import SECTION, read_with_paths
 from rl_lightning.errors import CheckpointError
 from rl_lightning.launch.settings import Settings, as_mapping
 from rl_lightning.redaction import withheld
-from rl_lightning.training.resume import arguments_not_given
 
 _LIMITS = ("max_time", "max_steps", "max_epochs")
 """Trainer settings that a resumed run does not inherit: they are why it stopped."""
@@ -20,8 +21,8 @@ def inherit(settings: Settings, path: str, *, resuming: bool) -> None:
     checkpoint = read_with_paths(path)
     section = checkpoint[SECTION]
     name = (settings.class_path or "").rpartition(".")[2]
-    if name in trust.ALGORITHMS and name != section["algorithm"]:
-        raise CheckpointError(f"{path} comes from a {section['algorithm']}, not a {name}.")
+    if name in rl_lightning.classes_in("algorithms"):
+        check_algorithm(name, checkpoint, path)
 
     replaced = settings.options.keys() - settings.amended
     if not resuming and "env" in replaced:

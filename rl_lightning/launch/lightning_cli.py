@@ -18,7 +18,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 import rl_lightning
 from rl_lightning import user_code
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.checkpoints.trust import ALGORITHMS
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.settings import Settings
 from rl_lightning.redaction import require_nothing_withheld
@@ -127,13 +126,16 @@ def _build_trainer(arguments: dict[str, Any]) -> Trainer:
 
 def module_class(name: str | None) -> type[RLModule]:
     name = name or "PPOModule"
-    if name in ALGORITHMS:
+    ours = rl_lightning.classes_in("algorithms")
+    if name in ours:
         found = getattr(rl_lightning, name)
     elif "." in name or ":" in name:
         found = user_code.import_object(name)
     else:
-        hint = did_you_mean(name, ALGORITHMS) or did_you_mean(f"{name}Module", ALGORITHMS)
+        hint = did_you_mean(name, ours) or did_you_mean(f"{name}Module", ours)
         raise OptionError(f"There is no model '{name}'.{hint} Write your own as module:Class.")
     if not (isinstance(found, type) and issubclass(found, RLModule)):
-        raise OptionError(f"{name} is not a subclass of {', '.join(ALGORITHMS)}.")
+        raise OptionError(f"{name} is not a subclass of RLModule.")
+    if missing := ", ".join(sorted(found.__abstractmethods__)):
+        raise OptionError(f"{name} is no whole algorithm. It must define {missing}.")
     return found

@@ -9,7 +9,7 @@ from typing import Any
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.launch.configs import parse_yaml, read_config
 from rl_lightning.redaction import without_secrets
-from rl_lightning.user_code import PART_OPTIONS, SCHEDULE_OPTIONS, describe_option
+from rl_lightning.user_code import PART_OPTIONS, describe_option
 
 DEFAULT_CONFIG = "ppo/cartpole"
 
@@ -79,7 +79,7 @@ class Settings:
             value = parse_yaml(value, key) if isinstance(value, str) else value
             self.seed = None if isinstance(value, bool) else value  # As in Lightning's configs.
         elif section == "ckpt_path":
-            self.ckpt_path = str(Path(str(value)).expanduser())
+            self.ckpt_path = os.path.expanduser(str(value))
         elif section == "trainer":
             self.trainer |= {rest: value} if rest else _mapping(value, key)
         elif rest in ("", "init_args"):
@@ -115,7 +115,7 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
         return dict.fromkeys([value] if isinstance(value, str) else value, "last")
     if name in PART_OPTIONS and isinstance(value, str):
         return {"class_path": value}
-    if name in SCHEDULE_OPTIONS and value is not None:
+    if value is not None and not name.endswith("_kwargs"):  # Any other is the start of a schedule.
         data = describe_option(name, value)
         start = data.removeprefix("lin_") if isinstance(data, str) else data
         return data if isinstance(data, dict) else {"start": start}

@@ -8,17 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.compiling.rewrites import tanh_by_sigmoid
 from rl_lightning.errors import OptionError
 from rl_lightning.memory import require_memory
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"]
 
 _MANY_VALUES = 2**14
-
-
-def tanh_by_sigmoid(values: Tensor) -> Tensor:
-    """Within 2e-7 of tanh, and several times quicker for each value on a CPU."""
-    return 2 * torch.sigmoid(2 * values) - 1
 
 
 class Tanh(nn.Tanh):

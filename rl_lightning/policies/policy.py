@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rl_lightning import user_code
@@ -20,12 +20,18 @@ from rl_lightning.policies.actions import action_head
 from rl_lightning.policies.encoders import Encoder, Tensors
 from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.normalizers import RewardScale
+from rl_lightning.redaction import without_secrets
 
 NETWORK_OPTIONS = (
     "frame_stack", "normalize_observations", "normalize_pixels", "encoder", "conv_arch", "net_arch",
     "activation", "layer_norm",
 )  # fmt: skip
 """The fields of a `PolicySpec` that are every algorithm's options, under the same names."""
+
+NOT_IN_THE_WEIGHTS = (
+    "observation_space", "action_space", "masked", "epsilon", "log_std_init", "sequence_length",
+)  # fmt: skip
+"""The fields that may differ between two policies that can share their weights."""
 
 _SPACES = ("observation_space", "action_space")
 _ORIGIN = "origins."
@@ -85,6 +91,16 @@ class Policy(nn.Module, ABC):
 
     `forward` takes batches of inputs, as `Layout` makes them.
     """
+
+    init_args: dict[str, Any]
+    """What a subclass's own `__init__` took beside the spec. A checkpoint keeps them."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy = super().__new__(cls)
+        given = user_code.own_arguments(cls, args, kwargs, "spec") or {}
+        own = {name: value for name, value in given.items() if not isinstance(value, PolicySpec)}
+        vars(policy)["init_args"] = without_secrets(user_code.describe(own))
+        return policy
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -157,6 +173,16 @@ class Policy(nn.Module, ABC):
         actions, memory = self._choose(raw, memory, deterministic)
         return nest_actions(actions, self.spec.action_space), memory
 
+    def predict(self, batch: Any) -> Any:
+        """Actions for a `DataLoader`'s batch: observations, or observations and their masks."""
+        is_tuple = isinstance(self.spec.observation_space, spaces.Tuple)
+        if isinstance(batch, list) and (not is_tuple or self.layout.masked):
+            observations, *masks = batch
+        else:
+            observations, masks = batch, []
+        given = tuple(observations) if isinstance(observations, list) else observations
+        return self.act_batch(given, None, *masks)[0]
+
     def require_plain_act(self, what: str) -> None:
         if type(self).act is not Policy.act:
             raise OptionError(
@@ -166,15 +192,15 @@ class Policy(nn.Module, ABC):
 
     def q_values(self, observation: Any) -> np.ndarray:
         """The expected discounted return of each action, in the environment's own rewards."""
-        raise NotImplementedError("Only DQN learns Q-values. Ask this policy for probabilities().")
+        raise NotImplementedError(f"{type(self).__name__} learns no Q-values. DQN's policy does.")
 
     def probabilities(self, observation: Any, action_mask: Any = None) -> Any:
         """The probability of each action, nested like their space."""
-        raise NotImplementedError("DQN learns no probabilities. Ask this policy for q_values().")
+        raise NotImplementedError(f"{type(self).__name__} learns no probabilities. PPO's does.")
 
-    @abstractmethod
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The expected discounted return, in the environment's own rewards."""
+        raise NotImplementedError(f"{type(self).__name__} learns no values.")
 
     @property
     def device(self) -> torch.device:

@@ -76,7 +76,11 @@ class QPolicy(Policy):
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:
         inputs = self._inputs(observation, action_mask)
-        return float(forbid(self.q_values_of(inputs), self.mask_in(inputs)).max())
+        return float(self.values(inputs) * self.reward_scale.unit)
+
+    def values(self, inputs: Tensors) -> Tensor:
+        """The Q-value of each row's best allowed action, in scaled rewards."""
+        return forbid(mean_of_quantiles(self.quantiles(inputs)), self.mask_in(inputs)).amax(1)
 
     def q_values_of(self, inputs: Tensors) -> Tensor:
         """`[rows, actions]`, in the environment's own rewards."""

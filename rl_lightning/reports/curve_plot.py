@@ -13,7 +13,7 @@ import numpy as np
 from rl_lightning.errors import OptionError, did_you_mean, require_count
 from rl_lightning.reports.figures import COLOURS, PICTURES, new_figure, save_figure
 from rl_lightning.reports.output import PathLike, as_text, checked_path, listed, staged
-from rl_lightning.reports.runs import Axis, Run, find_runs, group_seeds, label_groups
+from rl_lightning.reports.runs import TABLE, Axis, Run, find_runs, group_seeds, label_groups
 from rl_lightning.reports.series import Series, summarize
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def plot(
     if window is not None:
         require_count("window", window)
     found = find_runs(listed(runs))
-    tables = [run.folder / "metrics.csv" for run in found]
+    tables = [run.folder / TABLE for run in found]
     paths = [checked_path(each, (*PICTURES, ".csv"), tables) for each in listed(output)]
     groups = [[run] for run in found] if separate else group_seeds(found)
     names = label_groups(groups) if labels is None else listed(labels)

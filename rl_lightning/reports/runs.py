@@ -1,6 +1,8 @@
 """Run folders read back: their curves, and which of them are seeds of one config."""
 
 import collections
+import contextlib
+import csv
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import yaml
 
+from rl_lightning.contents import IDENTITY
 from rl_lightning.errors import OptionError
 from rl_lightning.redaction import without_secrets
 from rl_lightning.reports.events import EVENT_FILES, read_events
@@ -23,9 +26,7 @@ _OBSERVING_OPTIONS = (
 )  # fmt: skip
 """Runs that differ only in these learn alike."""
 _MAX_OPTIONS_IN_LABEL = 2
-
-IDENTITY = ".identity"
-"""The file in which a run keeps digests of the Python objects among its options."""
+TABLE = "metrics.csv"
 
 
 class Run:
@@ -34,7 +35,7 @@ class Run:
         self.settings = _read_settings(folder / "config.yaml") or {"model": str(folder)}
         """What decides how it learns, apart from the seed."""
         self.identity = _read_identity(folder, self.settings)
-        self._points = _read_points(folder)
+        self._points = _read_events(folder) or _read_table(folder / TABLE)
 
     @property
     def tags(self) -> set[str]:
@@ -51,6 +52,8 @@ class Run:
         """A tag's finite values, and where they lie on the axis."""
         points = self._points[tag]
         steps, seconds, values = points[np.isfinite(points[:, 2])].T
+        if axis == "time" and np.isnan(seconds).any():
+            raise OptionError(f"{self.folder} has only a CSV log, which holds no times.")
         if axis != "episodes":
             return (steps if axis == "steps" else seconds), values
         if "train/episodes" not in self._points:
@@ -66,9 +69,9 @@ def find_runs(places: Iterable[PathLike]) -> list[Run]:
         if not place.is_dir():
             hint = " To draw a checkpoint's policy, use --policy." if place.is_file() else ""
             raise OptionError(f"{place} is not a folder, such as lightning_logs/version_0.{hint}")
-        found = {events.parent for events in place.rglob(EVENT_FILES)}
+        found = {file.parent for name in (EVENT_FILES, TABLE) for file in place.rglob(name)}
         if not found:
-            raise OptionError(f"There are no TensorBoard curves in {place}, or below it.")
+            raise OptionError(f"There are no TensorBoard or CSV curves in {place}, or below it.")
         for folder in sorted(found, key=lambda folder: (len(str(folder)), folder)):
             folders.setdefault(folder.resolve(), folder)
     return [Run(folder) for folder in folders.values()]
@@ -145,7 +148,7 @@ def _read_identity(folder: Path, settings: dict[str, Any]) -> str:
     return str(folder.resolve()) if is_unsaved(settings) else ""
 
 
-def _read_points(folder: Path) -> dict[str, np.ndarray]:
+def _read_events(folder: Path) -> dict[str, np.ndarray]:
     """For each tag, rows of step, seconds and value. The clock stands still between resumes."""
     sittings = []
     for path in folder.glob(EVENT_FILES):
@@ -168,3 +171,14 @@ def _read_points(folder: Path) -> dict[str, np.ndarray]:
             by_tag[tag].append((step, elapsed + seconds, value))
         elapsed += rows[-1][2]
     return {tag: np.array(points) for tag, points in by_tag.items()}
+
+
+def _read_table(path: Path) -> dict[str, np.ndarray]:
+    """The same from a CSVLogger's file. A run that is going may have written half a line."""
+    by_tag = collections.defaultdict(list)
+    for row in csv.DictReader(path.read_text("utf-8").split("\n")[:-1] if path.exists() else ()):
+        step = row.pop("step", None)
+        for tag, cell in row.items() if step else ():
+            with contextlib.suppress(TypeError, ValueError):  # An empty cell, or text.
+                by_tag[tag].append((float(step or 0), np.nan, float(cell)))
+    return {tag: np.array(points) for tag, points in by_tag.items() if points}

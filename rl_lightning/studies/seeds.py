@@ -7,7 +7,8 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_lightning.console import say
+from rl_lightning.checkpoints.run_folder import make_numbered_folder
+from rl_lightning.console import say, shown
 from rl_lightning.errors import DivergenceError, OptionError, require_count
 from rl_lightning.launch.settings import Config, Settings
 from rl_lightning.reports.output import PathLike, staged
@@ -15,8 +16,6 @@ from rl_lightning.studies.folders import claimed
 from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.statistics import Estimate
 from rl_lightning.studies.training import Result, prepare, train_and_score
-from rl_lightning.training.run_folder import make_numbered_folder
-from rl_lightning.training.summary import shown
 
 MAX_SEEDS = 1000
 _SCORES = "scores.csv"

@@ -14,37 +14,8 @@ from rl_lightning.errors import OptionError
 from rl_lightning.launch.configs import read_mapping
 from rl_lightning.launch.lightning_cli import RLCLI, quiet_lightning
 from rl_lightning.launch.settings import Settings
-from rl_lightning.training.resume import algorithm_of
-from rl_lightning.user_code import SCHEDULE_OPTIONS
+from rl_lightning.updates.schedules import Schedule
 
-# Each choice of a size needs a build of its own, so sizes have few.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "DQNModule": {
-        "learning_rate.start": {"low": 1e-4, "high": 5e-3, "log": True},
-        "gamma": [0.95, 0.98, 0.99, 0.995],
-        "batch_size": [64, 128, 256],
-        "n_steps": [1, 3, 5],
-        "target_update_interval": {"low": 50, "high": 5000, "log": True},
-        "exploration_fraction": {"low": 0.02, "high": 0.5, "log": True},
-        "exploration_final_eps": {"low": 0.005, "high": 0.15, "log": True},
-    },
-    "PPOModule": {
-        "learning_rate.start": {"low": 1e-4, "high": 5e-3, "log": True},
-        "gamma": [0.95, 0.98, 0.99, 0.995, 0.999],
-        "gae_lambda": [0.8, 0.9, 0.95, 0.98],
-        "n_steps": [32, 64, 128, 256, 512],
-        "batch_size": [128, 256],
-        "n_epochs": {"low": 3, "high": 20, "log": True},
-        "clip_range": [0.1, 0.2, 0.3],
-        "ent_coef": {"low": 1e-5, "high": 3e-2, "log": True},
-    },
-    "REINFORCEModule": {
-        "learning_rate.start": {"low": 5e-4, "high": 3e-2, "log": True},
-        "gamma": [0.95, 0.98, 0.99, 0.995],
-        "episodes_per_update": [4, 8, 16, 32],
-        "ent_coef": {"low": 1e-5, "high": 3e-2, "log": True},
-    },
-}
 _FORMS = "a list of choices, or {low: ..., high: ...} with perhaps log or step"
 
 
@@ -72,7 +43,7 @@ class Space:
     ) -> None:
         """Tries every choice and end of a range on the options, so a bad one fails at once."""
         if given is None:
-            given = _DEFAULTS[algorithm_of(module)]
+            given = module.options.search_space
         elif not isinstance(given, Mapping):
             given = read_mapping(Path(given).expanduser(), "the names of options as keys")
         if not given:
@@ -145,7 +116,7 @@ def _parse(name: Any, entry: Any) -> list[Any] | Range:
 
 def _takes_whole_numbers(name: str, entry: Range, options: Any, module_class: type) -> bool:
     """The option's own type decides, so that 0 to 1 means any share. Else, how it is written."""
-    if name.partition(".")[0] in SCHEDULE_OPTIONS:
+    if isinstance(getattr(options, name.partition(".")[0], None), Schedule):
         return False
     if name in type(options).model_fields:
         return isinstance(getattr(options, name), int)

@@ -10,16 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 
 from rl_lightning.algorithms.base import RLModule
+from rl_lightning.checkpoints.run_folder import BEST, LAST
 from rl_lightning.errors import OptionError, require_count
 from rl_lightning.launch.lightning_cli import RLCLI, quiet_lightning
 from rl_lightning.launch.settings import Config, Settings
 from rl_lightning.studies.parallel import count_jobs
-from rl_lightning.training.run_folder import BEST, LAST
 from rl_lightning.user_code import identify
 
 Objective = Literal["score", "time"]
@@ -103,6 +103,10 @@ def train_and_score(
             trainer.fit(cli.model, ckpt_path=earlier)
         except SystemExit as stop:  # The run has saved itself, and the study must stop too.
             raise KeyboardInterrupt if stop.code in (1, 128 + signal.SIGINT) else stop from None
+        finally:
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):  # Or the next run would join this one's.
+                    logger.experiment.finish()
         model, folder = cli.model, cli.model.run_folder
         assert folder is not None
         checkpoint = folder / (BEST if (folder / BEST).exists() else LAST)
@@ -141,14 +145,17 @@ class _Stopwatch(Callback):
         self._watch = watch
         self._began = 0.0
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
         self.on_validation_end(trainer, pl_module)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        compiling = pl_module.session.learner.compile_seconds
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, RLModule)
+        compiling = pl_module.run_state.watch.build_seconds
         self.seconds = time.perf_counter() - self._began - compiling
         if self._watch is not None:
             self._watch(pl_module, self.seconds)

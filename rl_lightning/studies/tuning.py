@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import gymnasium
 
 from rl_lightning import user_code
-from rl_lightning.console import say
+from rl_lightning.console import say, shown
 from rl_lightning.errors import DivergenceError, OptionError, require_count, require_extra
 from rl_lightning.launch.settings import Config, Settings
 from rl_lightning.redaction import without_secrets
@@ -25,7 +25,6 @@ from rl_lightning.studies.parallel import as_they_finish
 from rl_lightning.studies.space import Space
 from rl_lightning.studies.statistics import Estimate
 from rl_lightning.studies.training import Objective, Task, prepare
-from rl_lightning.training.summary import shown
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
@@ -141,7 +140,9 @@ def _threshold(task: Task) -> float:
 
 def _name(task: Task, identity: Mapping[str, Any]) -> str:
     algorithm = type(task.module).__name__.removesuffix("Module")
-    words = re.findall(r"[a-z0-9]+", f"{algorithm} {task.module.plain_options['env']}".lower())
+    words = re.findall(
+        r"[a-z0-9]+", f"{algorithm} {task.module.description.options['env']}".lower()
+    )
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"{'-'.join(words)[:60]}-{digest[:8]}"
 

@@ -12,22 +12,20 @@ from rl_lightning.envs.source import EnvSource
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.calls import CallLog
 from rl_lightning.experience.collector import Recovery
-from rl_lightning.training.state import RunState
+from rl_lightning.experience.stream import ExperienceStream
 
 
 class TrainingEnvs:
-    def __init__(self, source: EnvSource, state: RunState, *, whole_episodes: bool) -> None:
-        assert state.stream is not None
+    def __init__(self, source: EnvSource, stream: ExperienceStream, whole_episodes: bool) -> None:
         self.source = source
-        self._state = state
-        self._stream = state.stream
+        self._stream = stream
         self._whole_episodes = whole_episodes
         self._recovery: Recovery | None = None
 
     def open(self) -> Recovery:
         """Brings them to where the run stands, the first time that anything needs them."""
         if self._recovery is None:
-            self._recovery = self._attach(self._build())
+            self._recovery = self._stream.attach(self._build())
         return self._recovery
 
     def call(self, call: Call, may_change: bool) -> list[Any]:
@@ -45,20 +43,14 @@ class TrainingEnvs:
         if closed:
             collector.detach()
         yield envs
-        self._attach(self._build() if closed else envs)
+        self._stream.attach(self._build() if closed else envs)
 
     def _build(self) -> EnvBatch:
-        size, ranks = self._stream.collector.size, self._state.ranks
+        size, ranks = self._stream.collector.size, self._stream.ranks
         turns = Turns(ranks.index * size, ranks.count * size)
         return self.source.open_for_training(
             self._stream.policy.layout, size, turns, whole_episodes=self._whole_episodes
         )
-
-    def _attach(self, envs: EnvBatch) -> Recovery:
-        recovery = self._stream.attach(envs)
-        if self._state.replay is not None:
-            self._state.replay.cut(recovery.lost)
-        return recovery
 
 
 class EvaluationEnvs:

@@ -13,9 +13,14 @@ from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.experience.actor import Actor, evaluating
 from rl_lightning.experience.collector import Collector, Episode
 from rl_lightning.policies.policy import Policy
-from rl_lightning.ranks import Ranks
-from rl_lightning.training.acceleration import CALLS_WORTH_A_TRACE, quicken
 from rl_lightning.training.environments import EvaluationEnvs
+from rl_lightning.training.run import RunState
+
+_CALLS_WORTH_A_TRACE = 400  # Of an actor. Tracing it costs about what it then saves on this many.
+
+
+class Episodes(list[Episode]):
+    """Those of one evaluation, from all ranks."""
 
 
 class Evaluator:
@@ -23,7 +28,7 @@ class Evaluator:
         self,
         policy: Policy,
         envs: EvaluationEnvs,
-        ranks: Ranks,
+        run: RunState,
         *,
         share: int,
         greedy: bool,
@@ -32,8 +37,8 @@ class Evaluator:
     ) -> None:
         """`share` is how many of the episodes this rank plays."""
         self._policy = policy
-        self._envs = envs
-        self._ranks = ranks
+        self.envs = envs
+        self._run = run
         self._share = share
         self._greedy = greedy
         self._step_limit = step_limit
@@ -42,13 +47,14 @@ class Evaluator:
         self._has_reported_cut = False
         self._steps = 0
 
-    def play(self, source: np.random.Generator) -> list[Episode]:
-        """The episodes of all ranks."""
-        own = []
+    def play(self, purpose: seeding.Purpose) -> Episodes:
+        """A run's evaluations all start alike, so that lucky starts cannot decide the best."""
+        own, ranks = [], self._run.ranks
+        source = seeding.stream(self._run.seed, purpose, ranks.index)
         if self._share:
-            with self._envs.held() as envs:
+            with self.envs.held() as envs:
                 own = self._play_share(envs, source)
-        episodes = [episode for share in self._ranks.gather(own) for episode in share]
+        episodes = Episodes(episode for share in ranks.gather(own) for episode in share)
         if not self._has_reported_cut and any(episode.cut for episode in episodes):
             self._has_reported_cut = True
             say(
@@ -67,21 +73,20 @@ class Evaluator:
         act = evaluating(actor, None if self._greedy else noise)
         for _ in collector.play_episodes(self._share, act, self._step_limit):
             self._steps += 1
-            if self._steps == CALLS_WORTH_A_TRACE and self._may_trace:
-                with seeding.globals_restored():
-                    quicken(actor)
+            if self._steps == _CALLS_WORTH_A_TRACE and self._may_trace:
+                actor.quicken(self._run.watch)
         envs.restore(before, "now")  # The next evaluation plays the same episodes.
         return collector.finished
 
 
-class EvaluationDataset(IterableDataset[list[Episode]]):
+class EvaluationDataset(IterableDataset[Episodes]):
     """One batch: all the episodes of one evaluation."""
 
-    def __init__(self, play: Callable[[], list[Episode]]) -> None:
-        self._play = play
+    def __init__(self, evaluator: Callable[[], Evaluator], purpose: seeding.Purpose) -> None:
+        self._evaluator, self._purpose = evaluator, purpose
 
-    def __iter__(self) -> Iterator[list[Episode]]:
-        yield self._play()
+    def __iter__(self) -> Iterator[Episodes]:
+        yield self._evaluator().play(self._purpose)
 
     def __len__(self) -> int:
         return 1

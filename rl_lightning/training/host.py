@@ -8,7 +8,17 @@ from collections.abc import Iterator
 
 import torch
 
+from rl_lightning.policies.policy import Policy
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SMALL_UPDATE = 3e7
+"""Up to this many rows times weights, an update is mostly overhead, and one thread is quickest."""
+
+
+def suited_to(policy: Policy, rows: int) -> contextlib.AbstractContextManager[None]:
+    weights = sum(weight.numel() for weight in policy.parameters())
+    is_small = not policy.encoder.is_deep and weights * rows <= _SMALL_UPDATE
+    return threads(1) if is_small else freed_memory_kept()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Quicker ways to run PyTorch code, with the same results. Nothing here knows of RL."""

@@ -1,0 +1,1 @@
+"""The callbacks that a run adds to its Trainer, one for each job."""
