@@ -6,7 +6,6 @@ model:
     total_timesteps: 60_000
     n_envs: 8
     train_freq: 1
-    normalize_rewards: false
     batch_size: 64
     gamma: 0.995
     learning_rate: {start: 2.0e-3, end: 0}
