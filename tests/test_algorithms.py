@@ -128,6 +128,7 @@ def test_each_batch_of_a_round_holds_its_own_rows(batch_size):
         def update(self, batch):
             assert_same(batch[:5], self.replay.read(self.replay.drawn, self.options.gamma, 3))
             seen.append(tuple(self.replay.drawn))
+            return super().update(batch)
 
     options = dict(total_timesteps=1020, learning_starts=1000, buffer_size=2000, n_steps=3)
     quiet_fit(small("dqn", cls=Watched, batch_size=batch_size, gradient_steps=5, **options))

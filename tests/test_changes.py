@@ -154,6 +154,7 @@ class AfterEpisodes(Callback):
         (Scaled, [AfterEpisodes()]),
     ],
 )
+@pytest.mark.lowest
 def test_a_change_inside_a_block_takes_effect_at_once(cls, callbacks, capsys):
     def run(setting):
         KNOBS["gain"] = 0.0

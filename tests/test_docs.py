@@ -64,9 +64,9 @@ def test_the_commands_and_code_run(page, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     for language, code in blocks(page):
         if language == "py":  # An excerpt.
-            assert code in (ROOT / "examples/pqn.py").read_text() or code.startswith(
-                "def objectives"
-            )
+            example = (ROOT / "examples/pqn.py").read_text()
+            is_quoted = " ".join(code.split()) in " ".join(example.split())
+            assert is_quoted or code.startswith("def objectives")
         elif language == "python":
             Path("block.py").write_text(code)
             runpy.run_path("block.py")

@@ -34,8 +34,6 @@ from untidy_envs import Client, Closable, SharedWorld
 from rl_lightning import PPOModule, REINFORCEModule, load_policy, train_seeds
 from rl_lightning.errors import EnvError, OptionError
 
-pytestmark = pytest.mark.lowest
-
 
 class Rebuilt(Closable, EzPickle):
     def __init__(self):
@@ -69,6 +67,7 @@ UNCOPYABLE = {
 
 
 @pytest.mark.parametrize("kind", UNCOPYABLE)
+@pytest.mark.lowest
 def test_an_instance_that_cannot_be_copied_is_used_itself_and_left_open(kind, capsys):
     env = UNCOPYABLE[kind]()
     env.unwrapped.wage = 3.0
@@ -149,6 +148,7 @@ def test_copies_are_all_of_one_moment(n_workers):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 @pytest.mark.parametrize("make", [Closable, Rebuilt])
+@pytest.mark.lowest
 def test_a_vector_environment_is_scored_with_its_changes(kind, make):
     with contextlib.closing(kind([make] * 2)) as env:
         env.set_attr("wage", 3.0)
@@ -274,6 +274,7 @@ class Rewinding(Salaried):
         self.wage = state["wage"]
 
 
+@pytest.mark.lowest
 def test_a_series_that_a_seed_rewinds_goes_on_and_resumes_exactly():
     def build():
         return small("ppo", Rewinding, n_steps=9, n_eval_episodes=10, total_timesteps=400)
@@ -295,6 +296,7 @@ def test_a_split_that_is_loaded_into_a_global_never_reaches_training():
     assert (values_of("train/episode_return"), values_of("eval/episode_return")) == ({4}, {20})
 
 
+@pytest.mark.lowest
 def test_a_copy_keeps_the_views_of_an_array():
     class Viewed(Lamp):
         def __init__(self):

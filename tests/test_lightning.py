@@ -257,6 +257,12 @@ def test_a_test_restores_the_state_of_a_callback():
     assert after.best_score == before.best_score < np.inf
 
 
+def test_epochs_that_the_trainer_cuts_short_do_not_end_the_saving():
+    fit(small("ppo"), default_root_dir="whole")
+    fit(small("ppo"), limit_train_batches=3, log_every_n_steps=1)
+    assert_same_run(RUN, "whole" / RUN, with_curves=False)
+
+
 def test_a_trainer_is_left_as_it_was():
     bar = stock.TQDMProgressBar()
     runner = trainer(callbacks=[bar], enable_progress_bar=True, log_every_n_steps=7)

@@ -122,7 +122,7 @@ def test_the_command_writes_each_format_without_torch():
         ("a --output x.jpg", "must end in .png or .svg"),
         ("a --tags train/episode_retrun", "Did you mean 'train/episode_return'"),
         ("nowhere", "nowhere is not a folder"),
-        ("empty", "no TensorBoard curves"),
+        ("empty", "no TensorBoard or CSV curves"),
         ("a --window 0", "window must be"),
         ("a --labels one two", "2 labels for 1 lines"),
         ("a --seed 0", "--seed needs --policy"),

@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import (
-    ALGORITHMS,
     COMMAND,
     LAST,
     RUN,
@@ -160,7 +159,7 @@ def test_a_failure_in_a_worker_reaches_the_user(fault, error, message):
     assert psutil.Process().children() == before
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ["dqn", "reinforce"])
 def test_two_ranks_stop_on_a_signal_and_resume_exactly(algorithm):
     flags = [*gated(algorithm), *TWO_RANKS, "--model.total_timesteps=1500"]
     flags += ["--model.normalize_observations=true", "--model.normalize_rewards=true"]

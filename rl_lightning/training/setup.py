@@ -106,14 +106,10 @@ def _prepare_fit(trainer: Any, session: Session, io: RunCheckpointIO) -> None:
     is_real = not trainer.fast_dev_run
     saver = RunCheckpoints(session) if trainer.checkpoint_callbacks and is_real else None
     stopping = Stopping(session)
-    clips = (
-        [Clips(session, trainer)]
-        if options.video_freq and trainer.is_global_zero and is_real
-        else []
-    )
+    has_clips = options.video_freq and trainer.is_global_zero and is_real
     first = [
         *(kind(session) for kind in (Scoring, Experience, Console, Updating, Curves, Pace)),
-        *clips,
+        *([Clips(session, trainer)] if has_clips else []),
         stopping,
         Resuming(session, saver),
         adapter := stock.StockAdapter(session),
@@ -127,9 +123,11 @@ def _prepare_fit(trainer: Any, session: Session, io: RunCheckpointIO) -> None:
         adapter.save_by_the_clock(trainer)
         stopping.agree(trainer)
         if not session.pacing.is_at_epoch_end:
+            is_asked = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+            is_final = is_asked and loop.epoch_loop.done
             if saver is not None:
-                saver.save_if_due(trainer, is_final=loop.epoch_loop.done)
-            if loop.epoch_loop.done:
+                saver.save_if_due(trainer, is_final=is_final)
+            if is_final:
                 stock.skip_monitors(trainer, session.cleanup)
 
     def after_epoch() -> None:

@@ -32,7 +32,7 @@ class RunCheckpoints(ModelCheckpoint):
         self._score_on_disk = -math.inf
         self._saved_at = self._cost = 0.0
         self._saved_bytes = 0
-        self._has_finished = False
+        self._finished_at: int | None = None
         self._carried_best: torch.Tensor | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -76,12 +76,14 @@ class RunCheckpoints(ModelCheckpoint):
         if is_due:
             growth = max(0, self._replay_bytes() - self._saved_bytes)
             is_due = waited * SAVING_SHARE >= self._cost + growth / _BYTES_PER_SECOND
-        if not self._has_finished and (is_final or self._run.ranks.gather(is_due)[0]):
+        step = self._run.progress.timesteps
+        if step != self._finished_at and (is_final or self._run.ranks.gather(is_due)[0]):
             self._saved_at, self._saved_bytes = time.monotonic(), self._replay_bytes()
-            self.last_model_path, self._has_finished = str(self._last), is_final
+            self.last_model_path = str(self._last)
             trainer.save_checkpoint(self._last, weights_only=False)
             self._cost = time.monotonic() - self._saved_at
             if is_final:
+                self._finished_at = step
                 self._tell_loggers(trainer)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import (
     Checkpoint,
+    EarlyStopping,
     ModelCheckpoint,
     ModelSummary,
     RichModelSummary,
@@ -55,9 +56,9 @@ class StockAdapter(SessionCallback):
 def skip_monitors(trainer: Any, cleanup: contextlib.ExitStack) -> None:
     """After a stop inside an epoch, its end would judge the new weights by an old score."""
     for each in trainer.callbacks:
-        if getattr(each, "monitor", None):
-            each.on_train_epoch_end = lambda *_: None
-            cleanup.callback(delattr, each, "on_train_epoch_end")
+        if isinstance(each, EarlyStopping | ModelCheckpoint) and each.monitor:
+            vars(each)["on_train_epoch_end"] = lambda *_: None
+            cleanup.callback(vars(each).pop, "on_train_epoch_end", None)
 
 
 def amend_states(checkpoint: dict[str, Any], path: str, *, is_branch: bool) -> None:
