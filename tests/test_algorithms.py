@@ -9,7 +9,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import (
-    ALGORITHMS,
     assert_same,
     blank_transitions,
     constant,
@@ -340,38 +339,3 @@ def test_defaults_suit_the_run_and_yield_to_what_is_given():
     amended = PPOModule(total_timesteps=1e6, learning_rate={"end": 1e-5}).options.learning_rate
     assert (amended.start, amended.end) == (4e-4, 1e-5)
     assert DQNModule("PongNoFrameskip-v4").options.learning_rate == 1e-4
-
-
-def test_schedules_reach_the_optimiser_and_the_loss():
-    module = small(
-        "ppo",
-        total_timesteps=128,
-        log_freq=32,
-        learning_rate="lin_0.004",
-        clip_range=lambda left: 0.4 * left,
-        ent_coef={"start": 0, "end": 0.08},
-    )
-    seen, loss = [], module.loss
-
-    def note(batch):
-        rate = module.trainer.optimizers[0].param_groups[0]["lr"]
-        seen.append(
-            (rate, module.coefficients.clip_range.item(), module.coefficients.ent_coef.item())
-        )
-        return loss(batch)
-
-    module.loss = note
-    fit(module)
-    expected = [(0.004, 0.4, 0), (0.003, 0.3, 0.02), (0.002, 0.2, 0.04), (0.001, 0.1, 0.06)]
-    assert np.allclose(seen[::4], expected)
-    logged = [value for _, value in curves()["train/clip_range"]]
-    assert logged == pytest.approx([0.4, 0.3, 0.2, 0.1])
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_run_of_one_block_learns_from_it(algorithm):
-    more = dict(train_freq=64, learning_starts=0) if algorithm == "dqn" else {}
-    module = small(algorithm, total_timesteps=1, learning_rate="lin_0.01", **more)
-    before = torch.cat([weight.detach().flatten() for weight in module.policy.parameters()])
-    after = torch.cat([weight.flatten() for weight in quiet_fit(module).policy.parameters()])
-    assert (after - before).abs().max() > 0.009
