@@ -1,6 +1,6 @@
 """Settings and stock callbacks that would be ignored, or give wrong results."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 from lightning import Callback, LightningModule
@@ -29,15 +29,22 @@ _AUTOMATIC_HOOKS = (
 )  # fmt: skip
 
 
-def check_trainer(trainer: Any) -> None:
+def first_override(trainer: Any, hooks: Sequence[str]) -> str | None:
+    """The first of these hooks that the module or a callback overrides, as `Class.hook`."""
     listeners = [(trainer.lightning_module, LightningModule)]
     for listener, base in [*listeners, *((each, Callback) for each in trainer.callbacks)]:
-        for hook in filter(functools.partial(hasattr, base), _AUTOMATIC_HOOKS):
-            if is_overridden(hook, listener, base):
-                raise OptionError(
-                    f"Lightning calls {type(listener).__name__}.{hook} only under automatic "
-                    "optimisation. Use on_before_optimizer_step, or a callback's on_update_end."
-                )
+        for hook in hooks:
+            if hasattr(base, hook) and is_overridden(hook, listener, base):
+                return f"{type(listener).__name__}.{hook}"
+    return None
+
+
+def check_trainer(trainer: Any) -> None:
+    if hook := first_override(trainer, _AUTOMATIC_HOOKS):
+        raise OptionError(
+            f"Lightning calls {hook} only under automatic optimisation. "
+            "Use on_before_optimizer_step, or a callback's on_update_end."
+        )
     for callback in trainer.callbacks:
         for kind, reason in _CALLBACKS.items():
             if isinstance(callback, kind):

@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from rl_lightning.compiling.choice import WITHOUT_A_BUILD
@@ -14,6 +13,7 @@ from rl_lightning.compiling.tripwire import Tripwire
 from rl_lightning.errors import OptionError
 from rl_lightning.training import lightning_internals
 from rl_lightning.training.callbacks.hooks import listeners
+from rl_lightning.training.refusals import first_override
 from rl_lightning.training.session import SessionCallback
 from rl_lightning.updates.learner import Learner
 from rl_lightning.updates.schedules import follow_rate
@@ -103,11 +103,6 @@ def _obstacle(trainer: Any, pl_module: LightningModule) -> str:
         return f"only precision 32 compiles, not {trainer.precision}"
     if len(weights := weights_in(trainer.optimizers)) > len(set(weights)):
         return "two optimisers share a weight"
-    for listener, base in [
-        (pl_module, LightningModule),
-        *((c, Callback) for c in trainer.callbacks),
-    ]:
-        for hook in _STEP_HOOKS:
-            if hasattr(base, hook) and is_overridden(hook, listener, base):
-                return f"{type(listener).__name__}.{hook} must see every step"
+    if hook := first_override(trainer, _STEP_HOOKS):
+        return f"{hook} must see every step"
     return ""
