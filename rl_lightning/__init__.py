@@ -1,4 +1,4 @@
-"""DQN, REINFORCE and PPO as PyTorch Lightning modules on Gymnasium."""
+"""DQN, REINFORCE, PPO and SAC as PyTorch Lightning modules on Gymnasium."""
 
 import importlib
 import re

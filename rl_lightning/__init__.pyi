@@ -7,6 +7,9 @@ from .algorithms.ppo import PPOBatch as PPOBatch
 from .algorithms.ppo import PPOModule as PPOModule
 from .algorithms.reinforce import EpisodeBatch as EpisodeBatch
 from .algorithms.reinforce import REINFORCEModule as REINFORCEModule
+from .algorithms.replay_options import ReplayOptions as ReplayOptions
+from .algorithms.sac import SACBatch as SACBatch
+from .algorithms.sac import SACModule as SACModule
 from .algorithms.target_sync import TargetNetworkSync as TargetNetworkSync
 from .checkpoints.policy import load_policy as load_policy
 from .errors import OptionError as OptionError
@@ -27,6 +30,7 @@ from .policies.policy import Choice as Choice
 from .policies.policy import Policy as Policy
 from .policies.policy import PolicySpec as PolicySpec
 from .policies.q_policy import QPolicy as QPolicy
+from .policies.soft_actor_critic import SoftActorCritic as SoftActorCritic
 from .reports.curve_plot import plot as plot
 from .reports.exporting import export as export
 from .reports.policy_plot import plot_policy as plot_policy

@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     TEST = 4
     GLOBAL = 5
     PLAYBACK = 6
+    DEMONSTRATIONS = 7
 
 
 def settle_seed() -> int:

@@ -11,7 +11,7 @@ from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rl_lightning import DQNModule, PPOModule, REINFORCEModule, Transitions
+from rl_lightning import DQNModule, PPOModule, REINFORCEModule, SACModule, Transitions
 from rl_lightning.algorithms.dqn import DQNBatch
 from rl_lightning.cli.main import main
 from rl_lightning.envs.masks import read_mask
@@ -39,17 +39,25 @@ SMALL = {
              gae_lambda=0.95, activation="tanh", layer_norm=False),
     ),
     "reinforce": (REINFORCEModule, dict(n_envs=2, episodes_per_update=3)),
+    "sac": (
+        SACModule,
+        dict(n_envs=2, learning_starts=40, batch_size=16, buffer_size=150, train_freq=3,
+             gradient_steps=1),
+    ),
 }  # fmt: skip
 ALGORITHMS = list(SMALL)
+DISCRETE = ALGORITHMS[:3]
+"""Those that take discrete actions."""
 SWITCHES = dict(
     double=True, dueling=True, prioritized=True, n_steps=3, noisy=True, distributional=True
 )
 
 
-def small(algorithm, env="CartPole-v1", *, seed=0, cls=None, **options):
+def small(algorithm, env=None, *, seed=0, cls=None, **options):
     default_class, settings = SMALL[algorithm]
     shared = dict(total_timesteps=600, net_arch=[16], eval_freq=200, n_eval_episodes=2, log_freq=50)
     seed_everything(seed, verbose=False)
+    env = {"sac": "Pendulum-v1"}.get(algorithm, "CartPole-v1") if env is None else env
     return (cls or default_class)(env, **{**shared, **settings, "compile": False, **options})
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    ALGORITHMS,
     BEST,
+    DISCRETE,
     LAST,
     RUN,
     StopAt,
@@ -51,7 +51,7 @@ def every_way_to_open(path):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 @pytest.mark.lowest
 def test_stored_checkpoints_keep_opening(algorithm, version):
     path = FIXTURES / f"v{version}/{algorithm}.ckpt"
@@ -250,7 +250,7 @@ def test_a_full_disk_is_an_error_and_keeps_the_earlier_checkpoint():
         assert list(LAST.parent.iterdir()) == [LAST]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 @pytest.mark.parametrize(
     ("fault", "error"), [("raise", KeyError), ("huge reward", DivergenceError)]
 )

@@ -71,6 +71,7 @@ CASES = {
              optimizer="torch.optim.AdamW"),
     ),
     "reinforce": ("reinforce", Console, dict(ent_coef=0.01)),
+    "sac": ("sac", "Pendulum-v1", dict(demonstrations=lambda _: [1], cloning_steps=3)),
     "recurrent": ("ppo", Recall, dict(recurrent=True, sequence_length=4, memory_size=8)),
 }  # fmt: skip
 
@@ -85,8 +86,8 @@ class SeesEveryStep(Callback):
 
     steps = 0
 
-    def on_before_optimizer_step(self, *_):
-        self.steps += 1
+    def on_before_optimizer_step(self, trainer, _, optimizer):
+        self.steps += optimizer is trainer.optimizers[0]
 
 
 @pytest.mark.parametrize("case", CASES)

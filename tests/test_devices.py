@@ -1,10 +1,11 @@
 """Precisions and devices. `make test-gpu` runs the tests that need a GPU."""
 
+import functools
 import types
 
 import pytest
 import torch
-from helpers import ALGORITHMS, BEST, LAST, StopAt, assert_same, fit, quiet_fit, small
+from helpers import ALGORITHMS, BEST, DISCRETE, LAST, StopAt, assert_same, fit, quiet_fit, small
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
@@ -59,7 +60,7 @@ def task(name):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_each_precision_learns(algorithm, setup):
     env, observations = task("nested")
     fit(small(algorithm, env, **QUICK[algorithm], normalize_observations=True), **setup())
@@ -87,6 +88,16 @@ def test_the_first_ratio_is_one_in_any_precision(setup):
     assert module.trainer.callback_metrics["train/approx_kl"].abs() < 1e-7
 
 
+@pytest.mark.parametrize("setup", SETUPS)
+def test_sac_learns_in_each_precision(setup):
+    space, observations = OBSERVATIONS["nested"]
+    env = functools.partial(OneStep, space, spaces.Box(-1, 1, (1,)), observations, [[0.8], [-0.8]])
+    options = dict(demonstrations=lambda _: [0.0], cloning_steps=10, imitation_half_life=1)
+    fit(small("sac", env, learning_rate=0.01, gradient_steps=3, **options), **setup())
+    actions = [load_policy(LAST).act(observation)[0] for observation in observations]
+    assert actions == pytest.approx([0.8, -0.8], abs=0.3)
+
+
 def test_loss_scaling_resumes_exactly():
     fit(small("ppo"), callbacks=[StopAt(200)], **scaled_half())
     resumed, unbroken = (
@@ -108,7 +119,7 @@ def test_a_checkpoint_moves_between_devices(algorithm):
 
 
 @on_gpu
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_images_reach_the_gpu_as_bytes(algorithm):
     env, observations = task("channels last")
     module, seen = small(algorithm, env, **{**QUICK[algorithm], "learning_rate": 3e-4}), set()

@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv
 from helpers import (
     ALGORITHMS,
     BEST,
+    DISCRETE,
     LAST,
     RUN,
     assert_same,
@@ -67,7 +68,7 @@ def test_short_episodes_are_not_favoured():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", GlobalNoise])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_evaluation_and_logging_leave_no_trace(algorithm, env):
     options = dict(normalize_observations=True, normalize_rewards=True, eval_deterministic=False)
     off, *others = (
@@ -157,12 +158,13 @@ TAGS = {
     "dqn": ["q_value", "epsilon"],
     "ppo": ["entropy", "approx_kl", "clip_fraction", "explained_variance", "value_loss"],
     "reinforce": ["entropy", "explained_variance", "value_loss", "policy_loss"],
+    "sac": ["q_value", "actor_loss", "entropy", "ent_coef"],
 }
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_stock_trainer_logs_every_curve_and_warns_of_nothing(algorithm, capsys):
-    module = small(algorithm)
+    module = small(algorithm, env_kwargs={"max_episode_steps": 30})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Trainer(accelerator="cpu").fit(module)

@@ -33,6 +33,7 @@ def toy(observation_space, action_space):
 CASES = {
     "scaled and clipped": ("ppo", toy(spaces.Box(50, 60, (3,)), spaces.Box(7, 9, (2, 1))), {}),
     "rainbow with masks": ("dqn", Recall, SWITCHES),
+    "squashed": ("sac", toy(spaces.Box(50, 60, (3,)), spaces.Box(7, 9, (2, 1))), {}),
     "memory": ("ppo", Recall, dict(recurrent=True, memory_size=8)),
     "nested": ("reinforce", toy(MIXED, spaces.MultiDiscrete([2, 3], start=[5, -1])), {}),
     "frames": (

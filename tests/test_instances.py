@@ -12,8 +12,8 @@ import torch
 from gymnasium.utils import EzPickle
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import (
-    ALGORITHMS,
     BEST,
+    DISCRETE,
     LAST,
     RUN,
     StopAt,
@@ -98,7 +98,7 @@ def test_one_instance_gives_each_update_as_much_experience():
     assert (one.n_envs, one.episodes_per_update) == (1, many.n_envs)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_lending_the_instance_to_evaluation_changes_nothing_and_resumes_exactly(algorithm):
     def build(env, **options):
         more = dict(n_steps=15) if algorithm == "ppo" else {}

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    ALGORITHMS,
     BEST,
+    DISCRETE,
     LAST,
     RUN,
     StopAt,
@@ -198,7 +198,7 @@ def test_own_optimisers_and_groups_step_at_their_own_rates(cls, monkeypatch, cap
     assert_same_run(RUN, "whole" / RUN)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_a_callback_hears_of_each_episode_and_update(algorithm):
     class Ears(stock.Callback):
         def __init__(self):

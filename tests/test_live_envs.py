@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 from helpers import (
-    ALGORITHMS,
     BEST,
+    DISCRETE,
     LAST,
     RUN,
     StopAt,
@@ -93,7 +93,7 @@ def harden(module):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "n_workers"), [*((name, 0) for name in ALGORITHMS), ("ppo", 2)]
+    ("algorithm", "n_workers"), [*((name, 0) for name in DISCRETE), ("ppo", 2)]
 )
 def test_a_curriculum_from_a_callback_resumes_exactly(algorithm, n_workers, capsys):
     def run(*stop, **arguments):
@@ -109,7 +109,7 @@ def test_a_curriculum_from_a_callback_resumes_exactly(algorithm, n_workers, caps
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "n_workers"), [*((name, 0) for name in ALGORITHMS), ("dqn", 1)]
+    ("algorithm", "n_workers"), [*((name, 0) for name in DISCRETE), ("dqn", 1)]
 )
 def test_the_state_of_an_environment_and_its_wrapper_resumes_exactly(algorithm, n_workers, capsys):
     def build():

@@ -159,9 +159,12 @@ def test_a_failure_in_a_worker_reaches_the_user(fault, error, message):
     assert psutil.Process().children() == before
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "reinforce"])
+@pytest.mark.parametrize("algorithm", ["sac", "reinforce"])
 def test_two_ranks_stop_on_a_signal_and_resume_exactly(algorithm):
     flags = [*gated(algorithm), *TWO_RANKS, "--model.total_timesteps=1500"]
+    if algorithm == "sac":
+        flags += ["--model.wrappers=toy_envs:Lever", "--model.demonstrations=toy_envs:lean"]
+        flags += ["--model.cloning_steps=5", "--model.demonstration_episodes=1"]
     flags += ["--model.normalize_observations=true", "--model.normalize_rewards=true"]
     whole = run_command("fit", *flags, UNBROKEN)
     assert whole.returncode == 0, whole.stderr

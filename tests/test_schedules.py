@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ALGORITHMS, curves, fit, quiet_fit, small
+from helpers import DISCRETE, curves, fit, quiet_fit, small
 
 
 def test_schedules_reach_the_optimiser_and_the_loss():
@@ -32,7 +32,7 @@ def test_schedules_reach_the_optimiser_and_the_loss():
     assert logged == pytest.approx([0.4, 0.3, 0.2, 0.1])
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_a_run_of_one_block_learns_from_it(algorithm):
     more = dict(train_freq=64, learning_starts=0) if algorithm == "dqn" else {}
     module = small(algorithm, total_timesteps=1, learning_rate="lin_0.01", **more)

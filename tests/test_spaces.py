@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import ALGORITHMS, BEST, assert_same, fit, mean_return, quiet_fit, small
+from helpers import BEST, DISCRETE, assert_same, fit, mean_return, quiet_fit, small
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from toy_envs import Masked, OneStep, Recall
@@ -72,7 +72,7 @@ def learned(algorithm, env, **options):
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_each_observation_space_is_learned(algorithm, name):
     space, observations = OBSERVATIONS[name]
     env = functools.partial(OneStep, space, spaces.Discrete(2, start=10), observations, [11, 10])
@@ -92,7 +92,7 @@ def test_each_action_space_is_learned(algorithm, name):
     assert mean_return(learned(algorithm, env, total_timesteps=3000), env()) > 0.87  # Blind: 0.75.
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_masked_actions_are_never_sent_and_the_best_allowed_is_learned(algorithm):
     policy = learned(algorithm, Masked, gamma=0.1, total_timesteps=2500, eval_freq=1000)
     assert mean_return(policy, Masked()) == 5
@@ -184,7 +184,7 @@ class Noise(gymnasium.Env):
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(ALGORITHMS), nested_spaces, st.data(), st.integers(1, 2), st.booleans())
+@given(st.sampled_from(DISCRETE), nested_spaces, st.data(), st.integers(1, 2), st.booleans())
 def test_any_space_trains_saves_loads_and_acts(monkeypatch, algorithm, space, data, frames, flag):
     monkeypatch.chdir(tempfile.mkdtemp(dir="."))
     env = functools.partial(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from helpers import ALGORITHMS, BEST, assert_same, cli, fit, learner, mean_return, quiet_fit, small
+from helpers import BEST, DISCRETE, assert_same, cli, fit, learner, mean_return, quiet_fit, small
 from toy_envs import Lamp, Masked, MaskedByMethod, Salaried
 
 from rl_lightning import load_policy
@@ -129,14 +129,14 @@ class MaskInObservation(Masked):
         return {"count": count, "action_mask": self.mask}, {}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_a_mask_in_an_array_is_one_from_a_method(algorithm):
     array, method = (quiet_fit(small(algorithm, env)) for env in (MaskInArray, MaskedByMethod))
     assert_same(array.state_dict(), method.state_dict())
 
 
 @pytest.mark.parametrize("frame_stack", [1, 2])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_a_mask_in_the_observation_applies_everywhere(algorithm, frame_stack):
     fit(small(algorithm, MaskInObservation, frame_stack=frame_stack))  # It asserts at each step.
     policy = load_policy(BEST)
@@ -153,7 +153,7 @@ def test_a_mask_of_another_size_in_the_observation_is_refused():
         small("ppo", Short)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 def test_a_masked_policy_refuses_to_act_without_its_mask(algorithm):
     policy = small(algorithm, MaskedByMethod).policy
     with pytest.raises(EnvError, match="Pass action_mask"):

@@ -179,6 +179,19 @@ class Gated(CartPoleEnv):
         return super().step(action)
 
 
+class Lever(gymnasium.ActionWrapper):
+    """An amount in place of two choices."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def action(self, action):
+        return int(action[0] > 0)
+
+
+def lean(observation):
+    return np.sign(observation[:1])
+
+
 class OldReset(Counter):
     def reset(self):
         return np.zeros(1, np.float32)

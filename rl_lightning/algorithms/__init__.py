@@ -1,1 +1,1 @@
-"""DQN, REINFORCE and PPO, each a LightningModule over one base class."""
+"""DQN, REINFORCE, PPO and SAC, each a LightningModule over one base class."""

@@ -25,6 +25,7 @@ from rl_lightning.experience.batches import to_device
 from rl_lightning.experience.calls import LiveEnvs
 from rl_lightning.experience.datasets import ExperienceDataset
 from rl_lightning.experience.progress import Progress
+from rl_lightning.experience.replay import ReplayBuffer
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.objectives.losses import Loss
 from rl_lightning.policies.policy import NETWORK_OPTIONS, Policy, PolicySpec
@@ -188,6 +189,11 @@ class RLModule(LightningModule, ABC):
         """The run's experience, for a dataset to draw on."""
         assert self.run_state.stream is not None, "There is a stream only once a fit has begun."
         return self.run_state.stream
+
+    @property
+    def replay(self) -> ReplayBuffer:
+        assert self.stream.replay is not None, "Only a ReplayDataset has a replay."
+        return self.stream.replay
 
     @property
     def dataset(self) -> Any:

@@ -13,27 +13,29 @@ from gymnasium import spaces
 from lightning import Callback
 from pydantic import Field, PositiveFloat
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rl_lightning.algorithms.base import RLModule
+from rl_lightning.algorithms.replay_options import ReplayOptions
 from rl_lightning.algorithms.target_sync import TargetNetworkSync
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.batches import to_device
 from rl_lightning.experience.datasets import ReplayDataset
-from rl_lightning.experience.replay import ReplayBuffer, Sample
+from rl_lightning.experience.replay import Sample
 from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_actions
-from rl_lightning.training.options import Count, Options, Share, Steps, Whole
+from rl_lightning.training.options import Count, Share
 from rl_lightning.updates.schedules import Schedule
 
 _SWITCH = pydantic.TypeAdapter(bool)
 
 
-class DQNOptions(Options):
+class DQNOptions(ReplayOptions):
     fixed_on_resume = (
-        *Options.fixed_on_resume,
-        *("buffer_size", "dueling", "noisy", "distributional", "n_quantiles"),
+        *ReplayOptions.fixed_on_resume,
+        *("dueling", "noisy", "distributional", "n_quantiles"),
         *("prioritized", "priority_alpha"),
     )
     search_space: ClassVar = {
@@ -48,16 +50,6 @@ class DQNOptions(Options):
 
     max_grad_norm: PositiveFloat | None = 10.0
 
-    buffer_size: Count = 100_000
-    """How many of the newest transitions each rank's replay keeps."""
-    batch_size: Count = 128
-    """Transitions in each update."""
-    learning_starts: Steps = 1_000
-    """Steps of uniformly random actions before the first update."""
-    train_freq: Count = 4
-    """Steps of each environment between two rounds of updates."""
-    gradient_steps: Annotated[Whole, Field(ge=-1)] = 1
-    """Updates in each round. -1 means one for each transition that the round collected."""
     target_update_interval: Count = 250
     """Steps between two syncs of the target network."""
     tau: Annotated[Share, Field(gt=0)] = 1.0
@@ -75,8 +67,6 @@ class DQNOptions(Options):
     """The learning network picks the next action, and the target network values it."""
     dueling: bool = False
     """Learn a state's value and each action's advantage in two streams."""
-    n_steps: Annotated[Count, Field(le=1000)] = 3
-    """Real rewards in each target, before it falls back on the target network."""
     prioritized: bool = False
     """Replay transitions with large errors more often."""
     priority_alpha: Share = 0.6
@@ -93,6 +83,9 @@ class DQNOptions(Options):
     def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
         usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
         return usual if large_images else {}
+
+    def defaults_for_a_clone(self) -> dict[str, Any]:
+        return {} if self.noisy else {"exploration_initial_eps": 0.1}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -112,7 +105,8 @@ class DQNBatch(NamedTuple):
     next_observations: dict[str, Tensor]
     discounts: Tensor
     extras: dict[str, Tensor]
-    """If prioritised, `weights` `[rows]`. If noisy, `noise` `[3, 1, size]`: one for each pass."""
+    """If prioritised, `weights` `[rows]`. If noisy, `noise` `[3, 1, size]`: one for each pass.
+    With demonstrations, `imitation` `[rows]`: the weight of imitating each row's action."""
 
 
 class DQNModule(RLModule):
@@ -136,7 +130,7 @@ class DQNModule(RLModule):
         if not isinstance(spec.action_space, spaces.Discrete):
             raise OptionError(
                 f"DQN needs a Discrete action space, and this environment has {spec.action_space}. "
-                "Use PPOModule, which also takes continuous and multi-part actions."
+                "Use SACModule for continuous actions, or PPOModule, which takes every kind."
             )
         options = self.options
         return QPolicy(
@@ -158,32 +152,20 @@ class DQNModule(RLModule):
         interval, tau = self.options.target_update_interval, self.options.tau
         return [TargetNetworkSync(self.policy, self.target, interval, tau)]
 
-    @property
-    def replay(self) -> ReplayBuffer:
-        assert self.stream.replay is not None
-        return self.stream.replay
-
     def train_dataloader(self) -> ReplayDataset:
-        options = self.options
-        return ReplayDataset(
-            self.stream,
-            buffer_size=options.buffer_size,
-            batch_size=options.batch_size,
-            gamma=options.gamma,
-            learning_starts=options.learning_starts,
-            train_freq=options.train_freq,
-            gradient_steps=options.gradient_steps,
-            n_steps=options.n_steps,
-            priority_alpha=options.priority_alpha if options.prioritized else None,
-        )
+        alpha = self.options.priority_alpha if self.options.prioritized else None
+        return self.options.dataset(self.stream, priority_alpha=alpha)
 
     def learn(self, samples: Iterator[Sample]) -> None:
-        options = self.options
+        options, shown_rows = self.options, self.dataset.shown_rows
         for sample in samples:
             extras = {}
             if options.prioritized:
                 beta = self.beta.at(self.num_timesteps / options.total_timesteps)
-                extras["weights"] = to_device(self.replay.importance(beta), self.device)
+                weights = pad(self.replay.importance(beta), (0, shown_rows), value=1.0)
+                extras["weights"] = to_device(weights, self.device)
+            if shown_rows:
+                extras["imitation"] = options.imitation_weights(self.dataset)
             if options.noisy:
                 extras["noise"] = self.normal(3, 1, self.policy.q_network.noise_size)
             errors = self.update(DQNBatch(*sample, extras)).errors
@@ -201,24 +183,31 @@ class DQNModule(RLModule):
             best = forbid(mean_of_quantiles(judged), allowed).argmax(1)
             rewards = self.policy.reward_scale(batch.rewards)
             targets = rewards[:, None] + batch.discounts[:, None] * of_actions(following, best)
-        quantiles = of_actions(self.policy.quantiles(batch.observations, noise), batch.actions)
+        of_all_actions = self.policy.quantiles(batch.observations, noise)
+        quantiles = of_actions(of_all_actions, batch.actions)
 
         if self.options.distributional:
             losses = quantile_losses(quantiles, targets)
         else:
             losses = td_losses(quantiles, targets, self.options.loss).squeeze(1)
         diagnostics = {"q_value": quantiles.detach().mean() * self.policy.reward_scale.unit}
-        if not self.options.prioritized:
-            return Loss(losses.mean(), diagnostics)
-        errors = losses if self.options.distributional else (quantiles - targets).abs().squeeze(1)
-        return Loss((batch.extras["weights"] * losses).mean(), diagnostics, errors=errors)
+        errors = None
+        if self.options.prioritized:
+            errors = losses if self.options.distributional else (quantiles - targets).abs()[:, 0]
+            losses = batch.extras["weights"] * losses
+        total = losses.mean()
+        if "imitation" in batch.extras:
+            shortfalls = self.policy.shortfalls(of_all_actions, batch.observations, batch.actions)
+            total = total + (batch.extras["imitation"] * shortfalls).sum()
+        return Loss(total, diagnostics, errors=errors)
 
     def exploration_noise(self, source: np.random.Generator, timesteps: np.ndarray) -> np.ndarray:
         options = self.options
         scheduled = [
             self.epsilon.at(done) for done in (timesteps / options.total_timesteps).tolist()
         ]
-        epsilons = np.where(timesteps < options.learning_starts, 1.0, scheduled)
+        blind_steps = 0 if self.stream.is_cloned else options.learning_starts
+        epsilons = np.where(timesteps < blind_steps, 1.0, scheduled)
         return self.policy.draw_noise(
             source, (len(timesteps), self.n_envs), epsilons[:, None, None]
         )

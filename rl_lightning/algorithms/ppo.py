@@ -82,6 +82,9 @@ class PPOOptions(Options):
         # In a very short run, the critic never becomes worth trusting.
         return dict(gae_lambda=0.98) if self.total_timesteps <= 25_000 else {}
 
+    def defaults_for_a_clone(self) -> dict[str, Any]:
+        return dict(learning_rate=Schedule(3e-4), log_std_init=-1.0, gae_lambda=0.95, ent_coef=0.0)
+
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         return {"n_envs": n_envs, "n_steps": self.n_steps * self.n_envs // n_envs}
 

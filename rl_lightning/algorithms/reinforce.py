@@ -55,6 +55,9 @@ class REINFORCEOptions(Options):
     log_std_init: LogStd = 0.0
     """The first log-deviation of continuous actions, in half-widths of their box."""
 
+    def defaults_for_a_clone(self) -> dict[str, Any]:
+        return dict(learning_rate=Schedule(1e-3), log_std_init=-1.0)
+
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         return {"n_envs": n_envs, "episodes_per_update": self.n_envs}
 

@@ -19,6 +19,8 @@ Changes = dict[str, tuple[Any, Any]]
 """For each name, the saved and the present value."""
 
 _SCORING_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_deterministic", "max_eval_episode_steps")
+_STARTING_POINTS = ("init_from", "demonstrations")
+"""Options that only a new run reads."""
 
 
 class Description(NamedTuple):
@@ -65,8 +67,8 @@ class Description(NamedTuple):
             )
             options, section = without_paths([options, section])
             for each in (options, section["own_arguments"]):
-                if isinstance(each, dict) and each.get("init_from"):
-                    each["init_from"] = None
+                if isinstance(each, dict):
+                    each.update(dict.fromkeys(each.keys() & _STARTING_POINTS))
         checkpoint["hyper_parameters"] = options
         checkpoint[SECTION] = section | checkpoint.get(SECTION, {})
 
@@ -80,7 +82,9 @@ def arguments_not_given(
         arguments = checkpoint["hyper_parameters"]
     saved = {key: value for key, value in arguments.items() if key not in given}
     for name, value in saved.items():
-        if user_code.UNSAVED in repr(value):
+        if name in _STARTING_POINTS and user_code.is_unsaved(value):
+            saved[name] = None
+        elif user_code.UNSAVED in repr(value):
             raise CheckpointError(
                 f"The run behind {path} had {name}={value}, which a file cannot hold. Give {name} "
                 "again."

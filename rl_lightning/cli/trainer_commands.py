@@ -13,7 +13,7 @@ from rl_lightning.launch.settings import gather_settings
 
 _USAGE = """\
   --config NAME_OR_FILE   A shipped config, such as dqn/cartpole, or a YAML file. May be repeated.
-  --model CLASS           PPOModule, DQNModule, REINFORCEModule, or your subclass as module:Class.
+  --model CLASS           PPOModule, SACModule, DQNModule, REINFORCEModule, or your module:Class.
   --ckpt_path FILE        The checkpoint to resume or to test. It supplies all other settings.
   --trust                 Let the checkpoint import the code of yours that it names.
   --seed_everything N     One seed gives one result. Without it, one is drawn and saved.

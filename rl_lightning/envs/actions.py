@@ -3,7 +3,9 @@
 The parts of a `Dict` or `Tuple` action lie side by side in that array, as 32-bit floats.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +40,32 @@ def split_actions(actions: np.ndarray, space: Space[Any]) -> list[Any]:
         return [nest(space, row) for row in zip(*parts, strict=True)]
     copies = actions.astype(space.dtype)
     return [copies[index, ...] for index in range(len(copies))]
+
+
+def join_action(action: Any, space: Space[Any], mask: np.ndarray | None) -> np.ndarray:
+    """One action as a row. A `ValueError` says what does not fit the space or the mask."""
+    parts, choices = [], []
+    for path, part in parts_of(space):
+        try:
+            given = functools.reduce(operator.getitem, path, action)
+            values = np.array(given, float).reshape(part.shape or ())
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"an action that does not fit {space}: {action!r:.200}.") from None
+        if isinstance(part, spaces.Box):
+            fitted = np.clip(values, part.low, part.high)
+        else:
+            start, counts = getattr(part, "start", 0), np.reshape(choice_counts(part), values.shape)
+            fitted = np.clip(values.round(), start, start + counts - 1)
+            choices += np.ravel(fitted - start).tolist()
+        if not (np.isfinite(values).all() and np.allclose(values, fitted, 1e-6, 1e-6)):
+            raise ValueError(f"an action outside {space}: {action!r:.200}.")
+        parts.append(fitted.astype(np.float32 if isinstance(part, spaces.Box) else np.int64))
+    places = np.cumsum([0, *choice_counts(space)])[:-1] + np.array(choices, int)
+    if mask is not None and not mask[places].all():
+        raise ValueError(f"an action that the mask forbids: {action!r:.200}.")
+    if isinstance(space, NESTED_SPACES):
+        return np.hstack(list(map(np.ravel, parts))).astype(np.float32)
+    return parts[0]
 
 
 def random_action(

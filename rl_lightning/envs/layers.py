@@ -57,7 +57,8 @@ class Lasting:
     """What some layers may carry from one episode to the next."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self._watched = [] if all(map(is_stock, layers)) else layers
+        others = [each for each in layers if not each.__module__.startswith("rl_lightning.")]
+        self._watched = [] if all(map(is_stock, layers)) else others
         self.keepers = [
             layer
             for layer in layers

@@ -90,6 +90,11 @@ class Layout:
             return _exact_array(values, leaf.dtype)
         return (_exact_array(values, origin.dtype) - origin).astype(leaf.dtype)
 
+    def restore(self, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+        """Undoes `convert`, but for its rounding."""
+        origin = self.origins.get(leaf.name)
+        return (values if origin is None else values + origin).astype(leaf.space.dtype)
+
     def first_inputs(self, raw: Arrays) -> Arrays:
         """The inputs at an episode's start: the frame fills the stack, and memory is empty."""
         inputs = dict(raw)

@@ -19,6 +19,7 @@ from rl_lightning.console import say
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.actor import Actor
 from rl_lightning.experience.batches import Batch, columns, split_rows, take_rows, to_device
+from rl_lightning.experience.hindsight import HindsightReplay
 from rl_lightning.experience.replay import ReplayBuffer, Sample
 from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.experience.transitions import Transitions, join
@@ -117,6 +118,7 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
 
     Steps are played only as samples are asked for, so they act on the newest weights. A later
     sample reuses the memory of an earlier one. With `priority_alpha`, rows are drawn by priority.
+    If the run has demonstrations, they fill the last rows of each sample.
     """
 
     def __init__(
@@ -131,6 +133,8 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         gradient_steps: int = 1,
         n_steps: int = 1,
         priority_alpha: float | None = None,
+        hindsight_share: float | None = None,
+        demonstration_share: float = 0.25,
     ) -> None:
         super().__init__(stream)
         if batch_size > buffer_size:
@@ -140,9 +144,13 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         layout = stream.policy.layout
         if stream.replay is None:
             actions = Actor(stream.policy, 1)(layout.blank_inputs(1), 0.0)[0]
-            ranks = stream.ranks.on_this_machine
-            stream.replay = ReplayBuffer(buffer_size, layout, priority_alpha, ranks, actions)
+            own = buffer_size, layout, priority_alpha, stream.ranks.on_this_machine, actions
+            is_plain = hindsight_share is None
+            stream.replay = ReplayBuffer(*own) if is_plain else HindsightReplay(stream, *own)
         self.replay = stream.replay
+        if isinstance(self.replay, HindsightReplay):
+            self.replay.share = hindsight_share or 0.0
+        self._shown_rows = min(round(demonstration_share * batch_size), batch_size - 1)
         self.batch_size, self.gamma, self.n_steps = batch_size, gamma, n_steps
         self.learning_starts, self.train_freq = learning_starts, train_freq
         whole_round = train_freq * stream.collector.size
@@ -153,6 +161,13 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         at_once = max((n for n in range(1, fitting + 1) if self.batches % n == 0), default=1)
         self._room = self.replay.room(at_once * batch_size)
         self._samples = list(split_rows(self._room.tensors, batch_size))
+        own_rows = batch_size - self._shown_rows
+        self._mixed = self._room.part(slice(own_rows)), self._room.part(slice(own_rows, batch_size))
+
+    @property
+    def shown_rows(self) -> int:
+        """How many rows of each sample are demonstrations."""
+        return 0 if self.stream.demonstrations is None else self._shown_rows
 
     def next_block(self) -> Iterator[Sample]:
         # This runs inside `training_step`. Acting is in full precision, even if learning is not.
@@ -163,10 +178,8 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
                 torch.autocast(device.type, enabled=False) if is_mixed else contextlib.nullcontext()
             ):
                 replay.add(stream.take_steps(self.train_freq, for_replay=True))
-            for _ in range(self.batches // len(self._samples) if self._is_warm() else 0):
-                chosen = [replay.choose(self.batch_size, stream.shuffling) for _ in self._samples]
-                replay.read(np.concatenate(chosen), self.gamma, self.n_steps, self._room)
-                for replay.drawn, sample in zip(chosen, self._samples, strict=True):
+            if self._is_warm():
+                for sample in self._mixed_samples() if self.shown_rows else self._own_samples():
                     yield to_device(sample, device)
             is_full = stream.block_is_full()
 
@@ -176,6 +189,24 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         learning = self._steps_of_each(max(0, total_timesteps - self.learning_starts))
         updates = learning / self.train_freq * self.batches
         return Workload(updates, self._steps_of_each(total_timesteps), self.batch_size)
+
+    def _own_samples(self) -> Iterator[Sample]:
+        replay, source = self.replay, self.stream.shuffling
+        for _ in range(self.batches // len(self._samples)):
+            chosen = [replay.choose(self.batch_size, source) for _ in self._samples]
+            replay.read(np.concatenate(chosen), self.gamma, self.n_steps, self._room)
+            for replay.drawn, sample in zip(chosen, self._samples, strict=True):
+                yield sample
+
+    def _mixed_samples(self) -> Iterator[Sample]:
+        replay, shown, source = self.replay, self.stream.demonstrations, self.stream.shuffling
+        assert shown is not None
+        for _ in range(self.batches):
+            replay.drawn = replay.choose(self.batch_size - self.shown_rows, source)
+            replay.read(replay.drawn, self.gamma, self.n_steps, self._mixed[0])
+            rows = source.integers(len(shown), size=self.shown_rows)
+            shown.read(rows, self.gamma, self.n_steps, self._mixed[1])
+            yield self._samples[0]
 
     def _is_warm(self) -> bool:
         if self.stream.progress.timesteps <= self.learning_starts:

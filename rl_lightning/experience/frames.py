@@ -74,6 +74,9 @@ class FramePool:
             wanted = slots[:, -1] if name == MASK or self._depth == 1 else slots
             array.take(wanted, 0, into[name], "clip")  # Any other mode copies twice.
 
+    def take(self, name: str, slots: np.ndarray) -> np.ndarray:
+        return self._arrays[name][slots]
+
     def state_dict(self) -> dict[str, Any]:
         return {"used": self._used, "free": list(self._free)}
 

@@ -1,7 +1,8 @@
 """The replay buffer, for actions of any type."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -38,6 +39,11 @@ class SampleRoom:
         blank = Sample(inputs, _like(actions, rows), numbers, inputs, numbers)  # type: ignore[arg-type]
         self.tensors: Sample = map_columns(torch.tensor, blank)
         self.arrays = map_columns(Tensor.numpy, self.tensors)
+
+    def part(self, rows: slice) -> Self:
+        part = copy.copy(self)
+        part.tensors, part.arrays = map_columns(lambda own: own[rows], (self.tensors, self.arrays))
+        return part
 
 
 class ReplayBuffer:
@@ -81,7 +87,7 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
-    def add(self, steps: Iterable[Step]) -> None:
+    def add(self, steps: Sequence[Step]) -> None:
         first = self._added
         for step in steps:
             # Frames must be written before their rows can be evicted.
@@ -112,31 +118,21 @@ class ReplayBuffer:
     def reprioritize(self, errors: Tensor) -> None:
         """Of the rows of the latest sample."""
         assert self.priorities is not None
-        self.priorities.update(self.drawn, errors.cpu().numpy())
+        self.priorities.update(self.drawn, errors[: len(self.drawn)].cpu().numpy())
 
     def room(self, rows: int) -> SampleRoom:
         return SampleRoom(self._layout, self._actions, rows)
+
+    def sibling(self, capacity: int) -> "ReplayBuffer":
+        """An empty, plain buffer for the same kind of steps."""
+        return ReplayBuffer(capacity, self._layout, actions=self._actions[:1])
 
     def read(
         self, rows: np.ndarray, gamma: float, n_steps: int = 1, into: SampleRoom | None = None
     ) -> Sample:
         """Looks up to `n_steps` ahead from each row, but never past the end of its episode."""
         into = into or self.room(len(rows))
-        observations, actions, rewards, next_observations, discounts = into.arrays
-        actions[:], rewards[:], discounts[:] = self._actions[rows], self._rewards[rows], gamma
-        last = rows
-        for _ in range(n_steps - 1):
-            following = self._following[last]
-            goes_on = (following != _NONE) & ~self._terminated[last]
-            last = np.where(goes_on, following, last)
-            np.add(rewards, discounts * self._rewards[last], out=rewards, where=goes_on)
-            np.multiply(discounts, gamma, out=discounts, where=goes_on)
-        discounts[self._terminated[last]] = 0
-        slots = self._slots.take(rows, 0)
-        self._pool.read(slots[:, :-1], observations)
-        self._pool.read(
-            (slots if last is rows else self._slots.take(last, 0))[:, 1:], next_observations
-        )
+        self._read(rows, gamma, n_steps, into, self._outcomes)
         return into.tensors
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,14 +144,14 @@ class ReplayBuffer:
             "largest_priority": self.priorities and self.priorities.largest,
         }
 
-    def load(self, state: dict[str, Any], fill: Callable[[int, np.ndarray], None]) -> None:
-        """`fill` writes what was saved of each array of `filled`, given its place in that list."""
+    def load(self, state: dict[str, Any], fill: Callable[[np.ndarray], None]) -> None:
+        """`fill` writes what was saved into each array of `filled`, in turn."""
         self._added, self._latest = state["added"], state["latest"]
         self._pool.load_state_dict(state["pool"])
         if self.priorities is not None:
             self.priorities.leaves[:] = 0
-        for number, array in enumerate(self.filled()):
-            fill(number, array)
+        for array in self.filled():
+            fill(array)
         if self.priorities is not None:
             self.priorities.largest = state["largest_priority"]
             self.priorities.rebuild()
@@ -172,6 +168,35 @@ class ReplayBuffer:
         if self.priorities is not None:
             arrays.append(self.priorities.leaves)
         return [array[: len(self)] for array in arrays] + self._pool.filled()
+
+    def _outcomes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rewards, and whether each step terminated."""
+        return self._rewards[rows], self._terminated[rows]
+
+    def _read(
+        self,
+        rows: np.ndarray,
+        gamma: float,
+        n_steps: int,
+        into: SampleRoom,
+        outcomes: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    ) -> None:
+        observations, actions, rewards, next_observations, discounts = into.arrays
+        actions[:], discounts[:], last = self._actions[rows], gamma, rows
+        rewards[:], terminated = outcomes(rows)
+        for _ in range(n_steps - 1):
+            following = self._following[last]
+            goes_on = (following != _NONE) & ~terminated
+            last = np.where(goes_on, following, last)
+            more, terminated = outcomes(last)
+            np.add(rewards, discounts * more, out=rewards, where=goes_on)
+            np.multiply(discounts, gamma, out=discounts, where=goes_on)
+        discounts[terminated] = 0
+        slots = self._slots.take(rows, 0)
+        self._pool.read(slots[:, :-1], observations)
+        self._pool.read(
+            (slots if last is rows else self._slots.take(last, 0))[:, 1:], next_observations
+        )
 
     def _add_row(self, step: Step, env: int) -> int:
         """Returns the slot for the frame that followed."""

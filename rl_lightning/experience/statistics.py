@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.collector import Step
 from rl_lightning.policies.normalizers import Moments, ReturnSummary
 from rl_lightning.policies.policy import Policy
@@ -86,6 +87,13 @@ class PendingStatistics:
                     returns.append(running[index])
                 for index in step.endings:
                     running[index] = 0.0
+
+    def imagine(self, observations: Arrays, returns: list[float]) -> None:
+        """Values that learning will meet, though no step had them."""
+        for name in observations.keys() & self._observations.keys():
+            self._observations[name].append(observations[name])
+        if self._gamma is not None:
+            self._returns += returns
 
     def take_summary(self, *, may_wait: bool) -> Summary | None:
         """A few rows move the statistics little, except at first, so they may wait for more."""

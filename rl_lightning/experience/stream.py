@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rl_lightning import seeding
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.layout import Arrays
@@ -25,6 +27,16 @@ class LearningSignal(NamedTuple):
     """If rewards are scaled, the discount of the returns that measure their size."""
     clip_rewards: bool = False
     terminal_on_life_loss: bool = False
+
+    def clipped(self, rewards: Any) -> Any:
+        return np.clip(rewards, -1.0, 1.0) if self.clip_rewards else rewards
+
+    def as_learned(self, step: Step) -> Step:
+        if step.lives_lost and not self.terminal_on_life_loss:
+            step = step._replace(lives_lost=())
+        if self.clip_rewards:
+            step = step._replace(rewards=self.clipped(step.rewards).tolist())
+        return step
 
 
 class ExperienceStream:
@@ -50,21 +62,28 @@ class ExperienceStream:
         self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
         exploration = seeding.stream(seed, seeding.Purpose.EXPLORATION, ranks.index)
         self._noise = NoiseSupply(exploration, draw_noise, (n_envs, *policy.noise_shape))
-        self._statistics = PendingStatistics(policy, n_envs, signal.scale_rewards_at)
+        self.statistics = PendingStatistics(policy, n_envs, signal.scale_rewards_at)
         self._normalizers_are_stale = True
-        self._signal = signal
+        self.signal = signal
         self.actor: Actor
         self.replay: ReplayBuffer | None = None
+        self.demonstrations: ReplayBuffer | None = None
+        self.is_cloned = False
+        """The policy has learned from demonstrations, so the normalisers may only creep."""
         self.listeners: list[Callable[[list[Episode]], None]] = []
         """They hear of each collection, with the episodes that it ended."""
         self.block_is_full: Callable[[], bool] = bool
         """For a dataset whose blocks have no length of their own."""
 
+    @property
+    def replays(self) -> list[ReplayBuffer]:
+        return [each for each in (self.replay, self.demonstrations) if each is not None]
+
     def attach(self, envs: EnvBatch) -> Recovery:
         self.began_at = self.progress.timesteps
         recovery = self.collector.attach(envs, with_calls=envs.is_new)
         envs.is_new = False
-        self._statistics.restart(recovery.lost)
+        self.statistics.restart(recovery.lost)
         if self.replay is not None:
             self.replay.cut(recovery.lost)
         return recovery
@@ -84,19 +103,36 @@ class ExperienceStream:
         steps = self.collector.play_episodes(count, self._act, limit)
         return self._collect(self._refuse_endless(steps), for_replay=False)
 
+    def adopt(self, demonstrations: list[Step]) -> list[Step]:
+        """They set the normalisers, and get a replay of their own if the run has one."""
+        steps, policy = list(map(self.signal.as_learned, demonstrations)), self.policy
+        statistics = PendingStatistics(policy, len(steps[0].rewards), self.signal.scale_rewards_at)
+        statistics.add(steps)
+        if summary := statistics.take_summary(may_wait=False):
+            summary.show_to(policy)
+        for normalizer in policy.encoder.normalizers.values():
+            normalizer.refresh(scale_of_a_constant=1.0)  # It may well vary once the agent acts.
+        self.is_cloned = True
+        if self.replay is not None:
+            self.demonstrations = self.replay.sibling(len(steps))
+            self.demonstrations.add(steps)
+        return steps
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "collector": self.collector.state_dict(),
             "noise": self._noise.state_dict(),
             "shuffling": self.shuffling.bit_generator.state,
-            "statistics": self._statistics.state_dict(),
+            "statistics": self.statistics.state_dict(),
+            "normalizers": (self.is_cloned, self._normalizers_are_stale),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state["collector"])
         self._noise.load_state_dict(state["noise"])
         self.shuffling.bit_generator.state = state["shuffling"]
-        self._statistics.load_state_dict(state["statistics"])
+        self.statistics.load_state_dict(state["statistics"])
+        self.is_cloned, self._normalizers_are_stale = state.get("normalizers", (False, True))
 
     def _act(self, inputs: Arrays) -> list[Any]:
         noise = self._noise.take()
@@ -112,13 +148,13 @@ class ExperienceStream:
         if self.actor.quick is not None:
             self.actor.quick.watch.look()
         self._noise.expect(progress.timesteps, collector.size * self.ranks.count)
-        steps = [self._as_learned(step) for step in pending]
-        self._statistics.add(steps)
+        steps = list(map(self.signal.as_learned, pending))
+        self.statistics.add(steps)
 
         rows = sum([len(step.stepped) for step in steps])
-        own = (rows, collector.finished, self._statistics.take_summary(may_wait=for_replay))
+        own = (rows, collector.finished, self.statistics.take_summary(may_wait=for_replay))
         collector.finished = []
-        is_first, known = progress.timesteps == 0, len(self.episodes)
+        is_first, known = progress.timesteps == 0 and not self.is_cloned, len(self.episodes)
         for rows, episodes, summary in self.ranks.gather(own):
             progress.timesteps += rows
             if episodes:
@@ -138,14 +174,7 @@ class ExperienceStream:
     def _refresh_normalizers(self) -> None:
         self._normalizers_are_stale = False
         for normalizer in self.policy.encoder.normalizers.values():
-            normalizer.refresh()
-
-    def _as_learned(self, step: Step) -> Step:
-        if step.lives_lost and not self._signal.terminal_on_life_loss:
-            step = step._replace(lives_lost=())
-        if self._signal.clip_rewards:
-            step = step._replace(rewards=[min(max(reward, -1.0), 1.0) for reward in step.rewards])
-        return step
+            normalizer.creep() if self.is_cloned else normalizer.refresh()
 
     def _refuse_endless(self, steps: Iterable[Step]) -> Iterator[Step]:
         cure = "Set a time limit with env_kwargs={'max_episode_steps': N}, or use PPO."

@@ -19,7 +19,7 @@ _OWN_FLAGS = (
     "trainer.max_steps", "trainer.min_steps",  # LightningCLI would refuse 1e6 for these.
 )  # fmt: skip
 _TASK_FLAGS = ("config", "model", "model.class_path", "model.env", "ckpt_path")
-_TEXT_FLAGS = ("ckpt_path", "class_path", "env", "eval_env", "init_from")
+_TEXT_FLAGS = ("ckpt_path", "class_path", "env", "eval_env", "init_from", "demonstrations")
 
 
 @dataclasses.dataclass

@@ -19,6 +19,7 @@ from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts, nest, parts_o
 FORBIDDEN = -1e30
 """The score of a masked action. It is finite, so that 0 x log(0) in the entropy stays 0."""
 
+_SMOOTHING = 0.05
 _UNBOUNDED = 1e9  # Environments write float32's largest number and the like to mean "no bound".
 
 
@@ -31,6 +32,12 @@ class Categorical(NamedTuple):
 
     def entropy(self) -> Tensor:
         return -_sum_per_row(self.log_probs.exp() * self.log_probs)
+
+    def imitation_losses(self, actions: Tensor) -> Tensor:
+        """Cross-entropy, with a little of each label spread over all that is allowed."""
+        allowed = self.log_probs > FORBIDDEN / 2
+        spread = _sum_per_row(self.log_probs * allowed / allowed.sum(-1, keepdim=True))
+        return -self.log_prob(actions).lerp(spread, _SMOOTHING)
 
 
 class Gaussian(NamedTuple):
@@ -47,6 +54,9 @@ class Gaussian(NamedTuple):
         entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
         return entropy.expand(self.mean.shape[0])
 
+    def imitation_losses(self, actions: Tensor) -> Tensor:
+        return -Gaussian(self.mean, self.log_std.detach()).log_prob(actions)
+
 
 class Joint(NamedTuple):
     """Independent parts, whose actions lie side by side as floats."""
@@ -55,16 +65,19 @@ class Joint(NamedTuple):
     widths: list[int]
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        log_probs = [
-            part.log_prob(own)
-            if isinstance(part, Gaussian)
-            else part.log_prob(own.long().reshape(part.log_probs.shape[:-1]))
-            for part, own in zip(self.parts, actions.split(self.widths, 1), strict=True)
-        ]
-        return torch.stack(log_probs).sum(0)
+        return torch.stack([part.log_prob(own) for part, own in self._shares(actions)]).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+    def imitation_losses(self, actions: Tensor) -> Tensor:
+        losses = [part.imitation_losses(own) for part, own in self._shares(actions)]
+        return torch.stack(losses).sum(0)
+
+    def _shares(self, actions: Tensor) -> Iterator[tuple[Categorical | Gaussian, Tensor]]:
+        for part, own in zip(self.parts, actions.split(self.widths, 1), strict=True):
+            is_choice = isinstance(part, Categorical)
+            yield part, own.long().reshape(part[0].shape[:-1]) if is_choice else own
 
 
 Distribution = Categorical | Gaussian | Joint
@@ -91,6 +104,10 @@ class ActionHead(nn.Module, ABC):
         """The same actions as the environment takes them."""
 
     @abstractmethod
+    def from_env(self, actions: Tensor) -> Tensor:
+        """The reverse of `to_env`."""
+
+    @abstractmethod
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution: ...
 
     def probabilities(self, distribution: Any) -> Any:
@@ -115,6 +132,9 @@ class DiscreteHead(ActionHead):
 
     def to_env(self, actions: Tensor) -> Tensor:
         return actions + self._start if self._start else actions
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return actions - self._start
 
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
         return Categorical(self._allowed(self._logits(outputs).float(), mask).log_softmax(-1))
@@ -151,6 +171,9 @@ class MultiDiscreteHead(DiscreteHead):
 
     def to_env(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1, *self.starts.shape) + self.starts
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return actions.flatten(1) - self.starts.flatten()
 
     def _chances(self, padded: Tensor) -> Tensor:
         """The components' probabilities, one after another, as in a mask."""
@@ -193,7 +216,7 @@ class BoxHead(ActionHead):
         self._whole_numbers = not np.issubdtype(space.dtype, np.floating)
 
         low, high = torch.tensor(np.array([space.low, space.high], np.float64).reshape(2, -1))
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        bounded = torch.tensor(is_bounded(space).ravel())
         buffers = {
             "low": _to_float32(low, towards=high),
             "high": _to_float32(high, towards=low),
@@ -214,6 +237,9 @@ class BoxHead(ActionHead):
     def to_env(self, actions: Tensor) -> Tensor:
         actions = torch.addcmul(self.centre, self.reach, actions).clamp(self.low, self.high)
         return (actions.round() if self._whole_numbers else actions).reshape(-1, *self._shape)
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return ((actions.reshape(-1, self.size) - self.centre) / self.reach).nan_to_num(0, 0, 0)
 
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Gaussian:
         return Gaussian(outputs.float(), self.log_std)
@@ -245,6 +271,10 @@ class NestedHead(ActionHead):
         shares = zip(self._heads, actions.split(self._widths, 1), strict=True)
         return self._joined([head.to_env(own) for head, own in shares])
 
+    def from_env(self, actions: Tensor) -> Tensor:
+        shares = zip(self._heads, actions.split(self._widths, 1), strict=True)
+        return self._joined([head.from_env(own) for head, own in shares])
+
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Joint:
         parts: list[Any] = [
             head.distribution(own, mask) for head, own, mask in self._shares(outputs, mask)
@@ -273,6 +303,12 @@ def action_head(space: Space[Any], log_std_init: float) -> ActionHead:
     if isinstance(space, spaces.Discrete):
         return DiscreteHead(space)
     return (MultiBinaryHead if isinstance(space, spaces.MultiBinary) else MultiDiscreteHead)(space)
+
+
+def is_bounded(space: spaces.Box) -> np.ndarray:
+    return np.asarray(
+        (space.low.astype(float) > -_UNBOUNDED) & (space.high.astype(float) < _UNBOUNDED)
+    )
 
 
 def _sum_per_row(values: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from rl_lightning.envs.layout import MEMORY
 from rl_lightning.policies.actions import Distribution
 from rl_lightning.policies.encoders import Tensors
 from rl_lightning.policies.networks import Memory, init_orthogonal, mlp
-from rl_lightning.policies.policy import Choice, Policy, PolicySpec
+from rl_lightning.policies.policy import Choice, Example, Policy, PolicySpec
 
 _ROWS_AT_ONCE = 1024  # Bounds the memory that a CNN's activations take.
 
@@ -65,9 +65,16 @@ class ActorCritic(Policy):
         return log_probs, values
 
     def values(self, inputs: Tensors) -> Tensor:
-        assert self.critic is not None
+        if self.critic is None:
+            return super().values(inputs)
         features, _ = self._features(inputs)
         return self.critic(features)[:, 0].float()
+
+    def imitation_loss(self, shown: Example) -> Tensor:
+        """The policy keeps its spread, or it would never try anything else."""
+        distribution, values = self.evaluate(shown.observations, shown.continues)
+        loss = distribution.imitation_losses(shown.actions).mean()
+        return loss if self.critic is None else loss + (values - shown.returns).square().mean()
 
     @torch.no_grad()
     def probabilities(self, observation: Any, action_mask: Any = None) -> Any:

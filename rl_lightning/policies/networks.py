@@ -41,7 +41,9 @@ _USUAL_ROWS = 256
 _NATURE_MIN_SIDE = 36
 
 
-def mlp(sizes: Sequence[int], activation: Activation, layer_norm: bool) -> nn.Sequential:
+def mlp(
+    sizes: Sequence[int], activation: Activation, layer_norm: bool, batch_norm: bool = False
+) -> nn.Sequential:
     """Linear layers from `sizes[0]` to `sizes[-1]`, with no activation after the last."""
     pairs = list(itertools.pairwise(sizes))
     require_memory(
@@ -52,11 +54,24 @@ def mlp(sizes: Sequence[int], activation: Activation, layer_norm: bool) -> nn.Se
     )
     layers = nn.Sequential()
     for inputs, outputs in pairs[:-1]:
-        layers.append(nn.Linear(inputs, outputs))
-        if layer_norm:
+        layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
+        if batch_norm:
+            layers.append(nn.BatchNorm1d(outputs, momentum=0.05))
+        elif layer_norm:
             layers.append(nn.LayerNorm(outputs))
         layers.append(ACTIVATIONS[activation]())
     return layers.append(nn.Linear(*pairs[-1]))
+
+
+@torch.no_grad()
+def normalize_weights(network: nn.Module) -> None:
+    """Brings each unit's weights to length 1, wherever a normalising layer follows.
+
+    There, longer weights compute much the same, and only make each later step count for less.
+    """
+    for layer, following in itertools.pairwise(network.modules()):
+        if isinstance(layer, nn.Linear) and isinstance(following, nn.LayerNorm | nn.BatchNorm1d):
+            layer.weight.copy_(nn.functional.normalize(layer.weight))
 
 
 def is_large_image(height: int, width: int) -> bool:

@@ -16,6 +16,7 @@ _SPOILT = 100.0
 _ROUNDING = 2.0**-25  # Of a 32-bit mean.
 _SMALLEST_DEVIATION = 1e-12
 _SCALE_OF_A_CONSTANT = 1e4
+_CREEP = 0.01
 
 
 class Moments(NamedTuple):
@@ -124,12 +125,19 @@ class ObservationNormalizer(_Running):
         figures: list[list[object]] = [[each.mean, each.variance**0.5] for each in (whole, recent)]
         self._write([whole.rows, recent.rows], figures)
 
-    def refresh(self) -> None:
+    def refresh(self, scale_of_a_constant: float = _SCALE_OF_A_CONSTANT) -> None:
         (rows, _), ((mean, deviation), _) = self._read()
         if rows:
-            deviation = np.where(_varies(mean, deviation), deviation, 1 / _SCALE_OF_A_CONSTANT)
+            deviation = np.where(_varies(mean, deviation), deviation, 1 / scale_of_a_constant)
             self.shift.copy_(self.figures[0, 0])
             self.scale.copy_(torch.as_tensor(1 / deviation))
+
+    def creep(self) -> None:
+        """A small part of `refresh`, which a network that is already trained can keep up with."""
+        shift, scale = self.shift.clone(), self.scale.clone()
+        self.refresh(1.0)
+        self.shift.clamp_(shift - _CREEP / scale, shift + _CREEP / scale)
+        self.scale.clamp_(scale * (1 - _CREEP), scale * (1 + _CREEP))
 
 
 class RewardScale(_Running):

@@ -62,6 +62,8 @@ class PolicySpec:
     log_std_init: float = 0.0
     memory_size: int = 0
     sequence_length: int = 1
+    # For SAC's critics:
+    batch_norm: bool = False
 
     def to_data(self) -> dict[str, Any]:
         return {
@@ -84,6 +86,17 @@ class Choice(NamedTuple):
     memory: Tensor | None = None
     scores: Tensor | None = None
     """Log-probability and value, `[rows, 2]`, if a second pass for them would cost much."""
+
+
+class Example(NamedTuple):
+    """Rows of demonstrations."""
+
+    observations: dict[str, Tensor]
+    actions: Tensor
+    returns: Tensor
+    """Discounted, in scaled rewards."""
+    continues: Tensor
+    """The row follows on from the one before, in the same episode."""
 
 
 class Policy(nn.Module, ABC):
@@ -137,6 +150,20 @@ class Policy(nn.Module, ABC):
     def choose_blindly(self, inputs: Arrays, noise: np.ndarray) -> Choice | None:
         """What `forward` would give, if the noise alone decides it. That spares the network."""
         return None
+
+    def values(self, inputs: Tensors) -> Tensor:
+        """Each row's expected return, in scaled rewards; or 0, if the policy learns none."""
+        return torch.zeros(len(inputs[self.layout.leaves[0].name]), device=self.device)
+
+    def imitation_loss(self, shown: Example) -> Tensor:
+        """What cloning minimises. By default, the distance of the greedy action."""
+        noise = shown.returns.new_zeros(len(shown.returns), *self.noise_shape)
+        if not (actions := self(shown.observations, noise).actions).requires_grad:
+            raise OptionError(f"demonstrations needs {type(self).__name__}.imitation_loss.")
+        return (actions - shown.actions).square().mean()
+
+    def constrain_weights(self) -> None:
+        """Runs after each step of cloning."""
 
     def mask_in(self, inputs: Tensors) -> Tensor | None:
         """The allowed actions, `[rows, choices]`, wherever the environment keeps them."""

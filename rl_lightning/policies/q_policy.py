@@ -9,9 +9,10 @@ from torch import Tensor
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.policies.actions import forbid
 from rl_lightning.policies.encoders import Tensors
-from rl_lightning.policies.policy import Choice, Policy, PolicySpec
+from rl_lightning.policies.policy import Choice, Example, Policy, PolicySpec
 from rl_lightning.policies.q_network import QNetwork
 
+_MARGIN = 0.1
 _OVERWHELMING = 1e20
 _DECISIVE = 1e15  # Added to this in float32, a Q-value leaves no trace.
 
@@ -81,6 +82,18 @@ class QPolicy(Policy):
     def values(self, inputs: Tensors) -> Tensor:
         """The Q-value of each row's best allowed action, in scaled rewards."""
         return forbid(mean_of_quantiles(self.quantiles(inputs)), self.mask_in(inputs)).amax(1)
+
+    def imitation_loss(self, shown: Example) -> Tensor:
+        quantiles = self.quantiles(shown.observations)
+        errors = of_actions(quantiles, shown.actions) - shown.returns[:, None]
+        shortfalls = self.shortfalls(quantiles, shown.observations, shown.actions)
+        return errors.square().mean() + shortfalls.mean()
+
+    def shortfalls(self, quantiles: Tensor, inputs: Tensors, actions: Tensor) -> Tensor:
+        """How far each action is from leading all others by a margin (Hester et al., 2018)."""
+        q_values, own = mean_of_quantiles(quantiles) / _MARGIN, actions[:, None]
+        raised = q_values + torch.ones_like(q_values).scatter(1, own, 0.0)
+        return forbid(raised, self.mask_in(inputs)).amax(1) - q_values.gather(1, own)[:, 0]
 
     def q_values_of(self, inputs: Tensors) -> Tensor:
         """`[rows, actions]`, in the environment's own rewards."""

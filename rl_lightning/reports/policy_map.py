@@ -102,7 +102,8 @@ def _answer(policy: Policy, raw: Arrays, rows: int) -> tuple[torch.Tensor | None
     if isinstance(policy, QPolicy):
         q_values = policy.q_values_of(inputs)
         return actions, q_values[:, None], q_values.amax(1)
-    assert isinstance(policy, ActorCritic)
+    if not isinstance(policy, ActorCritic):
+        return actions, None, policy.values(inputs) * policy.reward_scale.unit
     distribution, values = policy.evaluate(inputs)
     scores = None
     if isinstance(distribution, Categorical):

@@ -1,5 +1,7 @@
 """The options that all algorithms share, and how options are checked."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -60,6 +62,18 @@ def _as_part(value: Any) -> user_code.Part:
         "it must be a class or function (not an instance), its name as module:name, or "
         "{class_path: module:name, init_args: {...}}"
     )
+
+
+def _as_demonstrations(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return _as_part(value)
+    if value is None or isinstance(value, str) or hasattr(value, "iterate_episodes"):
+        return value
+    if callable(value) and not inspect.isclass(value):
+        return value
+    raise ValueError("it must be a Minari dataset, or a function from an observation to an action")
 
 
 def _as_optimizer(value: Any) -> Any:
@@ -151,6 +165,13 @@ class Options(pydantic.BaseModel):
     """An optimiser class in place of Adam."""
     init_from: Annotated[str | None, BeforeValidator(user_code.describe)] = None
     """A checkpoint whose policy a new run starts from."""
+    demonstrations: Annotated[Any, PlainValidator(_as_demonstrations)] = None
+    """What a new run first learns to imitate: a Minari dataset (its id, its folder or itself), or
+    a controller (a function from an observation to an action, or its `module:name`)."""
+    demonstration_episodes: Annotated[Count, Field(le=1_000_000)] = 20
+    """How many episodes a controller plays."""
+    cloning_steps: Steps = 2_000
+    """Gradient steps of imitation before the run begins."""
 
     encoder: Part | None = None
     """A network class in place of the encoder that the observation space suggests."""
@@ -212,9 +233,18 @@ class Options(pydantic.BaseModel):
         """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
         return {}
 
+    def defaults_for_a_clone(self) -> dict[str, Any]:
+        """For a run that starts from demonstrations, and so has something to lose."""
+        return {}
+
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         """For a task that allows fewer environments: as much experience in each update."""
         return {"n_envs": n_envs}
+
+    @property
+    def training_wrappers(self) -> list[user_code.Part]:
+        """`wrappers`, and any that the algorithm needs outside them."""
+        return self.wrappers
 
     @property
     def info_gatherings(self) -> InfoKeys:

@@ -44,6 +44,7 @@ class RunState:
         return {
             "stream": self.stream.state_dict(),
             "replay": None if self.stream.replay is None else self.stream.replay.state_dict(),
+            "demonstrations": (shown := self.stream.demonstrations) and shown.state_dict(),
             "evaluation_calls": self.evaluation_calls.state_dict(),
             "programs": {name: dict(vars(history)) for name, history in self.programs.items()},
         }

@@ -22,6 +22,7 @@ from rl_lightning.training.callbacks.clips import Clips
 from rl_lightning.training.callbacks.console import Console
 from rl_lightning.training.callbacks.curves import Curves
 from rl_lightning.training.callbacks.experience import Experience, check_task
+from rl_lightning.training.callbacks.imitating import Imitating
 from rl_lightning.training.callbacks.pace import Pace
 from rl_lightning.training.callbacks.progress_bar import StepProgressBar
 from rl_lightning.training.callbacks.resuming import Resuming
@@ -94,7 +95,8 @@ def _prepare_fit(trainer: Any, session: Session, io: RunCheckpointIO) -> None:
             io.to_load = read_checkpoint(path)  # Until the lock was ours, it could be saved again.
         stock.amend_states(io.to_load, path, is_branch=folder is None)
     check_task(session, trainer.world_size)
-    if options.init_from and path is None and not run.progress.timesteps:
+    is_new = path is None and not run.progress.timesteps
+    if options.init_from and is_new:
         donor = read_checkpoint(options.init_from)
         check_same_network(description, donor, options.init_from)
         algorithm.policy.load_state_dict(policy_weights(donor))
@@ -113,6 +115,7 @@ def _prepare_fit(trainer: Any, session: Session, io: RunCheckpointIO) -> None:
         stopping,
         Resuming(session, saver),
         adapter := stock.StockAdapter(session),
+        *([Imitating(session)] if is_new and options.demonstrations is not None else []),
     ]
     last = [*algorithm.own_callbacks(), *filter(None, [saver])]
     trainer.callbacks = [each for each in trainer.callbacks if not _is_replaced(each)]

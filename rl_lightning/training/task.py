@@ -14,15 +14,18 @@ Own = TypeVar("Own", bound=Options)
 @seeding.globals_restored()
 def open_task(options: Own, given: dict[str, Any]) -> tuple[Own, EnvSource, EnvSource]:
     """`given` is what `options` were parsed from. Returns sources to train and to evaluate on."""
-    shared = options.wrappers, options.info_gatherings, options.n_workers
-    source = evaluated = EnvSource(options.env, options.env_kwargs, *shared)
+    shared = options.info_gatherings, options.n_workers
+    source = EnvSource(options.env, options.env_kwargs, options.training_wrappers, *shared)
+    evaluated = source
     if options.eval_env not in (None, options.env) or options.eval_env_kwargs:
         env, kwargs = evaluated_on(dict(options))
-        evaluated = EnvSource(env, kwargs, *shared, "eval_env_kwargs")
+        evaluated = EnvSource(env, kwargs, options.wrappers, *shared, "eval_env_kwargs")
         evaluated.require_like(source, "eval_env")
 
     given = given | dict.fromkeys(source.normalizations, True)
     defaults = options.suited_defaults(large_images=has_only_large_images(source.layout))
+    if options.demonstrations is not None:
+        defaults |= options.defaults_for_a_clone()
     options = options.parse(given, **defaults)
     if "n_envs" not in given and (most := source.most_instances(options.n_envs)) < options.n_envs:
         options = options.parse(given, **defaults | options.defaults_with(most))

@@ -57,9 +57,10 @@ def report_of(loss: Loss) -> tuple[list[str], list[Tensor]]:
 
 
 @torch.no_grad()
-def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
+def move_towards(target: nn.Module, source: nn.Module, share: float | Tensor) -> None:
     """Polyak averaging. Buffers, such as a normaliser's statistics, are always copied whole."""
+    is_copy = not isinstance(share, Tensor) and share == 1
     for own, other in zip(target.parameters(), source.parameters(), strict=True):
-        own.copy_(other) if share == 1 else own.lerp_(other, share)
+        own.copy_(other) if is_copy else own.lerp_(other, share)
     for buffer, original in zip(target.buffers(), source.buffers(), strict=True):
         buffer.copy_(original)

@@ -34,8 +34,8 @@ class Resuming(SessionCallback):
         own = run.own_state() | {"generators": seeding.global_state(pl_module.device)}
         resume = {"seed": run.seed, "curves": run.curves.pending(), "ranks": run.ranks.gather(own)}
         checkpoint[file.SECTION] = {"resume": resume}
-        if run.stream.replay is not None:
-            checkpoint[ATTACHMENTS] = _attachments(run.ranks, run.stream.replay.filled())
+        if arrays := [array for replay in run.stream.replays for array in replay.filled()]:
+            checkpoint[ATTACHMENTS] = _attachments(run.ranks, arrays)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -50,11 +50,19 @@ class Resuming(SessionCallback):
         run.seed, self._generators = section["resume"]["seed"], own["generators"]
         run.curves.restore(section["resume"]["curves"])
         run.load_own_state(own)
-        if (replay := session.dataset.stream.replay) is not None:
-            path, prefix = str(session.ckpt_path), f"rank{run.ranks.index}/"
-            replay.load(
-                own["replay"], lambda n, into: file.read_attachment(path, f"{prefix}{n}", into)
-            )
+        stream, names = (
+            session.dataset.stream,
+            (f"rank{run.ranks.index}/{n}" for n in itertools.count()),
+        )
+
+        def fill(into: np.ndarray) -> None:
+            file.read_attachment(str(session.ckpt_path), next(names), into)
+
+        if stream.replay is not None:
+            stream.replay.load(own["replay"], fill)
+            if (shown := own.get("demonstrations")) is not None:
+                stream.demonstrations = stream.replay.sibling(shown["added"])
+                stream.demonstrations.load(shown, fill)
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The environments have now played their episodes again."""

@@ -106,8 +106,9 @@ class RunCheckpoints(ModelCheckpoint):
             logger.after_save_checkpoint(self)
 
     def _replay_bytes(self) -> int:
-        replay = self._session.dataset.stream.replay
-        arrays = [] if replay is None else replay.filled()
+        arrays = [
+            each for replay in self._session.dataset.stream.replays for each in replay.filled()
+        ]
         return self._run.ranks.count * sum(array.nbytes for array in arrays)
 
     def _note_best(self, score: float) -> None:

@@ -1,0 +1,187 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with normalised networks that learn from few steps."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import torch
+from gymnasium import spaces
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from rl_lightning.algorithms.base import RLModule
+from rl_lightning.algorithms.replay_options import ReplayOptions, UpdateCount
+from rl_lightning.envs.spaces import parts_of
+from rl_lightning.errors import OptionError
+from rl_lightning.experience.datasets import ReplayDataset
+from rl_lightning.experience.replay import Sample
+from rl_lightning.objectives.losses import Loss
+from rl_lightning.policies.actions import is_bounded
+from rl_lightning.policies.networks import normalize_weights
+from rl_lightning.policies.policy import PolicySpec
+from rl_lightning.policies.soft_actor_critic import SoftActorCritic
+from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps
+from rl_lightning.updates.objective import Objective, move_towards
+from rl_lightning.updates.schedules import Schedule
+
+_FIRST_TEMPERATURE = 0.01  # Beside returns of about 1.
+
+
+class SACOptions(ReplayOptions):
+    fixed_on_resume = (*ReplayOptions.fixed_on_resume, "batch_norm")
+    search_space: ClassVar = {
+        "learning_rate.start": {"low": 3e-4, "high": 5e-3, "log": True},
+        "gamma": [0.95, 0.98, 0.99, 0.995],
+        "n_steps": [1, 3, 5],
+        "tau": {"low": 0.003, "high": 0.1, "log": True},
+        "pessimism": [0.0, 0.5, 1.0],
+    }
+
+    env: Any = "Pendulum-v1"
+    learning_rate: Rate = Schedule(2e-3, 2e-4)
+    max_grad_norm: PositiveFloat | None = None
+    net_arch: Sizes | None = Field([128, 128])
+    buffer_size: Count = 1_000_000
+    learning_starts: Steps = 300
+    train_freq: Count = 1
+    gradient_steps: UpdateCount = -1
+
+    tau: Annotated[Share, Field(gt=0)] = 0.01
+    """How far each update moves the target critics."""
+    ent_coef: Literal["auto"] | NonNegativeFloat = "auto"
+    """The temperature: what entropy is worth in the environment's own rewards. auto learns it."""
+    target_entropy: Literal["auto"] | float = "auto"
+    """What a learned temperature aims at. auto is -1/2 for each component of the action, or -1
+    without `batch_norm`."""
+    policy_delay: Count = 2
+    """Updates of the critics for each update of the actor."""
+    batch_norm: bool = True
+    """BatchNorm in the critics, in place of `layer_norm`."""
+    pessimism: Share = 0.5
+    """From 0 (trust the mean of the two critics) to 1 (the lower one). 1 without `batch_norm`."""
+
+    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+        defaults: dict[str, Any] = {} if self.batch_norm else {"pessimism": 1.0}
+        if large_images:
+            defaults.update(learning_rate=1e-4, batch_size=64, buffer_size=100_000)
+        return defaults
+
+
+class SACBatch(NamedTuple):
+    """A `Sample` of the replay, with noise for one action in each row."""
+
+    observations: dict[str, Tensor]
+    actions: Tensor
+    rewards: Tensor
+    next_observations: dict[str, Tensor]
+    discounts: Tensor
+    noise: Tensor
+    extras: dict[str, Tensor]
+    """With demonstrations, the actor's has `imitation` `[rows]`: the weight of imitating each."""
+
+
+class SACModule(RLModule):
+    """Learns continuous actions from replayed transitions. `SACOptions` lists the options."""
+
+    options_class = SACOptions
+    coefficient_names = ("tau", "pessimism")
+    options: SACOptions
+    policy: SoftActorCritic
+    target_entropy: Tensor
+
+    def __init__(self, env: Any = "Pendulum-v1", **options: Any) -> None:
+        super().__init__(env, **options)
+        own = self.options
+        self.target = copy.deepcopy(self.policy.critics).requires_grad_(False)
+        first = _FIRST_TEMPERATURE if own.normalize_rewards else 1.0
+        self.log_temperature = nn.Parameter(torch.tensor(first).log())
+        usual = -self.policy.head.size * (0.5 if own.batch_norm else 1.0)
+        entropy = usual if own.target_entropy == "auto" else own.target_entropy
+        self.register_buffer("target_entropy", torch.tensor(entropy), persistent=False)
+
+    def build_policy(self, spec: PolicySpec) -> SoftActorCritic:
+        for _, part in parts_of(spec.action_space):
+            if not isinstance(part, spaces.Box):
+                raise OptionError(
+                    f"SAC needs continuous actions, and this environment has {spec.action_space}. "
+                    "Use DQNModule for Discrete actions, or PPOModule, which takes every kind."
+                )
+            if not is_bounded(part).all():
+                raise OptionError(
+                    f"SAC squashes actions into their bounds, which {part} lacks. Give the action "
+                    "space the range that makes sense, or use PPOModule."
+                )
+        return SoftActorCritic(dataclasses.replace(spec, batch_norm=self.options.batch_norm))
+
+    def train_dataloader(self) -> ReplayDataset:
+        return self.options.dataset(self.stream)
+
+    def objectives(self) -> dict[str, Objective]:
+        policy = self.policy
+        critics = [*policy.encoder.parameters(), *policy.critics.parameters()]
+        actor = [*policy.actor.parameters(), self.log_temperature]
+        return {
+            "critic": Objective(self.critic_loss, critics, self._after_critic_update),
+            "actor": Objective(self.actor_loss, actor, lambda: normalize_weights(policy.actor)),
+        }
+
+    def learn(self, samples: Iterator[Sample]) -> None:
+        options, has_demonstrations = self.options, self.dataset.shown_rows > 0
+        if not self.num_updates:  # The critics may have been given other weights since `__init__`.
+            move_towards(self.target, self.policy.critics, 1)
+        for sample in samples:
+            self.update(SACBatch(*sample, self.normal(*sample.actions.shape), {}), "critic")
+            if self.num_updates % options.policy_delay == 0:
+                extras = {}
+                if has_demonstrations:
+                    extras["imitation"] = options.imitation_weights(self.dataset)
+                self.update(SACBatch(*sample, self.normal(*sample.actions.shape), extras), "actor")
+
+    def critic_loss(self, batch: SACBatch) -> Loss:
+        policy, rows = self.policy, len(batch.rewards)
+        present = policy.encoder(batch.observations), batch.actions
+        with torch.no_grad():
+            next_features = policy.encoder(batch.next_observations)
+            next_actions, log_probs = policy.sample(next_features, batch.noise)
+        following = next_features, next_actions
+        if self.options.batch_norm:  # Both must be measured by one standard (Bhatt et al., 2024).
+            present = following = tuple(map(torch.cat, zip(present, following, strict=True)))  # type: ignore[assignment]
+
+        with torch.no_grad():
+            next_values = self.judge(self.target(*following, learning=True)[:, -rows:])
+            soft_values = next_values - self.temperature() * log_probs
+            targets = policy.reward_scale(batch.rewards) + batch.discounts * soft_values
+        values = policy.critics(*present, learning=True)[:, :rows]
+        q_value = values.detach().mean() * policy.reward_scale.unit
+        return Loss((values - targets).square().mean(), {"q_value": q_value})
+
+    def actor_loss(self, batch: SACBatch) -> Loss:
+        """With the temperature's own loss, since neither gives the other's weights a gradient."""
+        policy, temperature = self.policy, self.temperature()
+        with torch.no_grad():
+            features = policy.encoder(batch.observations)
+        actions, log_probs = policy.sample(features, batch.noise)
+        total = (temperature * log_probs - self.judge(policy.critics(features, actions))).mean()
+        entropy = -log_probs.detach().mean()
+        if self.options.ent_coef == "auto":
+            total = total + self.log_temperature * (entropy - self.target_entropy)
+        if "imitation" in batch.extras:
+            total = (
+                total + (batch.extras["imitation"] * policy.strays(features, batch.actions)).sum()
+            )
+        return Loss(total, {"entropy": entropy, "ent_coef": temperature * policy.reward_scale.unit})
+
+    def judge(self, values: Tensor) -> Tensor:
+        """One value for each row, from those of both critics."""
+        return values.mean(0).lerp(values.amin(0), self.coefficients.pessimism)
+
+    def temperature(self) -> Tensor:
+        """In scaled rewards."""
+        if self.options.ent_coef == "auto":
+            return self.log_temperature.detach().exp()
+        return self.options.ent_coef / self.policy.reward_scale.unit
+
+    def _after_critic_update(self) -> None:
+        normalize_weights(self.policy.critics)
+        move_towards(self.target, self.policy.critics, self.coefficients.tau)
