@@ -183,6 +183,7 @@ def test_cartpoles_boundary_lies_where_the_action_changes():
     [
         ("ppo", "Pendulum-v1", {}, []),
         ("dqn", "Blackjack-v1", {}, []),
+        ("sac", "Pendulum-v1", {}, ["--show=value"]),
         ("reinforce", "Acrobot-v1", {}, ["--show=probability", "--action=0"]),
         ("ppo", Recall, dict(recurrent=True, frame_stack=2), ["--trust", "--dims", "cue", "clock"]),
     ],

@@ -202,9 +202,10 @@ def test_the_time_objective_prefers_reaching_the_threshold(capsys):
     assert "threshold not reached" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("model", ["DQNModule", "PPOModule", "REINFORCEModule"])
+@pytest.mark.parametrize("model", ["DQNModule", "PPOModule", "REINFORCEModule", "SACModule"])
 def test_each_default_space_runs(model):
     config = {"model": {"class_path": model, "env": Target, "total_timesteps": 8, "n_envs": 1}}
+    config["model"]["wrappers"] = ["toy_envs:Lever"] * (model == "SACModule")
     (winner,) = tune(config, trials=1, **QUICK, compile=False).finalists
     assert {"learning_rate.start", "gamma"} <= winner.options.keys()
 

@@ -182,7 +182,9 @@ class Gated(CartPoleEnv):
 class Lever(gymnasium.ActionWrapper):
     """An amount in place of two choices."""
 
-    action_space = spaces.Box(-1, 1, (1,))
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Box(-1, 1, (1,))
 
     def action(self, action):
         return int(action[0] > 0)

@@ -19,6 +19,8 @@ class StockStep(NamedTuple):
     backward: Callable[[Tensor, list[Tensor]], float]
     """Gives these weights their gradients, and returns the factor by which those are scaled."""
     ranks: Ranks
+    running_statistics: Sequence[Tensor]
+    """Such as BatchNorm's. Ranks average them too, since a checkpoint holds only one set."""
 
     def __call__(self, loss: Tensor, report: Tensor, can_veto: bool, limit: float | None) -> Tensor:
         """`limit` is the gradients' largest norm. Returns the mean `report` of all ranks."""
@@ -43,11 +45,14 @@ class StockStep(NamedTuple):
         A resumed run would then differ from an unbroken one.
         """
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        message = torch.cat([*(gradient.flatten() for gradient in gradients), report])
+        parts = [*gradients, *self.running_statistics, report]
+        message = torch.cat([part.flatten() for part in parts])
         self.ranks.average(message)
-        *pieces, report = message.split([*(weight.numel() for weight in weights), len(report)])
-        for weight, piece in zip(weights, pieces, strict=True):
+        *pieces, report = message.split([part.numel() for part in parts])
+        for weight, piece in zip(weights, pieces, strict=False):
             weight.grad = piece.view_as(weight)
+        for own, piece in zip(self.running_statistics, pieces[len(weights) :], strict=True):
+            own.copy_(piece)
         return report.clone()
 
 

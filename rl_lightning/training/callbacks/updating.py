@@ -76,6 +76,8 @@ class Updating(SessionCallback):
                 pl_module.manual_backward(loss, **({} if is_single else {"inputs": weights}))
             return 1.0 if scaler is None else scaler.get_scale()  # Only `step` unscales.
 
+        buffers = pl_module.named_buffers()
+        running = [each for name, each in buffers if name.endswith(("running_mean", "running_var"))]
         obstacle, updaters = _obstacle(trainer, pl_module), []
         for (name, objective), share in zip(objectives.items(), shares, strict=True):
             limit = objective.max_grad_norm or self.options.max_grad_norm
@@ -83,7 +85,7 @@ class Updating(SessionCallback):
                 name,
                 dataclasses.replace(objective, max_grad_norm=limit),
                 [each.optimizer for each in share],
-                StockStep(share, backward, self.run.ranks),
+                StockStep(share, backward, self.run.ranks, running),
                 policy=self.algorithm.policy,
                 layers=self.algorithm.modules,
                 watch=self.run.watch,
