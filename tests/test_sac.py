@@ -128,7 +128,9 @@ class Dial(Counter):
 @pytest.mark.parametrize("n_steps", [1, 2])
 def test_values_are_returns_and_a_time_limit_ends_none(ending, value, n_steps):
     options = dict(gamma=0.5, ent_coef=0, tau=0.2, gradient_steps=3, learning_rate={"start": 0.01})
-    module = small("sac", Dial, env_kwargs={"ending": ending, "length": 2}, n_steps=n_steps, **options)
+    module = small(
+        "sac", Dial, env_kwargs={"ending": ending, "length": 2}, n_steps=n_steps, **options
+    )
     policy = quiet_fit(module).policy
     assert policy.value([0]) == pytest.approx(value, abs=0.1)
 
@@ -138,8 +140,10 @@ def test_each_kind_of_observation_is_learned(name):
     space, observations = OBSERVATIONS[name]
     answers = [[[1001], [1003]], [[1003], [1001]]]
     env = functools.partial(OneStep, space, spaces.Box(1000, 1004, (2, 1)), observations, answers)
-    rate = 1e-3 if "channels" in name else 1e-2
-    options = dict(train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, net_arch=[32, 32])
+    rate = 1e-3 if name in ("small grid", "channels last") else 1e-2
+    options = dict(
+        train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, net_arch=[64, 64]
+    )
     fit(small("sac", env, learning_rate={"start": rate}, **options))
     assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
 

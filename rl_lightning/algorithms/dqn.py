@@ -18,12 +18,14 @@ from torch.nn.functional import pad
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.replay_options import ReplayOptions
 from rl_lightning.algorithms.target_sync import TargetNetworkSync
+from rl_lightning.envs.layout import Layout
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.batches import to_device
 from rl_lightning.experience.datasets import ReplayDataset
 from rl_lightning.experience.replay import Sample
 from rl_lightning.objectives.losses import Loss, quantile_losses, td_losses
 from rl_lightning.policies.actions import forbid
+from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.policies.q_policy import QPolicy, mean_of_quantiles, of_actions
 from rl_lightning.training.options import Count, Share
@@ -80,9 +82,9 @@ class DQNOptions(ReplayOptions):
     n_quantiles: Annotated[Count, Field(ge=2, le=1000)] = 32
     """How many."""
 
-    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
+    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
         usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
-        return usual if large_images else {}
+        return usual if has_only_large_images(layout) else {}
 
     def defaults_for_a_clone(self) -> dict[str, Any]:
         return {} if self.noisy else {"exploration_initial_eps": 0.1}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.replay_options import ReplayOptions, UpdateCount
+from rl_lightning.envs.layout import Layout
 from rl_lightning.envs.spaces import parts_of
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.datasets import ReplayDataset
@@ -61,11 +62,12 @@ class SACOptions(ReplayOptions):
     pessimism: Share = 0.5
     """From 0 (trust the mean of the two critics) to 1 (the lower one). 1 without `batch_norm`."""
 
-    def suited_defaults(self, *, large_images: bool) -> dict[str, Any]:
-        defaults: dict[str, Any] = {} if self.batch_norm else {"pessimism": 1.0}
-        if large_images:
-            defaults.update(learning_rate=1e-4, batch_size=64, buffer_size=100_000)
-        return defaults
+    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
+        if any(leaf.is_image for leaf in layout.leaves):
+            # Under BatchNorm, a CNN's many features drown out the action.
+            plain = dict(batch_norm=False, pessimism=1.0, learning_rate=3e-4)
+            return dict(plain, batch_size=64, buffer_size=100_000)
+        return {} if self.batch_norm else {"pessimism": 1.0}
 
 
 class SACBatch(NamedTuple):

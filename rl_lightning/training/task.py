@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 from rl_lightning import seeding
 from rl_lightning.envs.factory import evaluated_on
 from rl_lightning.envs.source import EnvSource
-from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.training.options import Options
 
 Own = TypeVar("Own", bound=Options)
@@ -23,7 +22,7 @@ def open_task(options: Own, given: dict[str, Any]) -> tuple[Own, EnvSource, EnvS
         evaluated.require_like(source, "eval_env")
 
     given = given | dict.fromkeys(source.normalizations, True)
-    defaults = options.suited_defaults(large_images=has_only_large_images(source.layout))
+    defaults = options.suited_defaults(source.layout)
     if options.demonstrations is not None:
         defaults |= options.defaults_for_a_clone()
     options = options.parse(given, **defaults)
