@@ -27,19 +27,20 @@ def matrix_rate() -> float:
 
 def floor(workload: Workload, updates: int) -> tuple[float, float]:
     """Seconds for the environments alone, under random actions; and for the products alone."""
-    module, batches = our_module(workload, compile=False), []
+    module, batches = our_module(workload, compile=False), {}
     update = module.update
-    module.update = lambda batch: batches.append(batch) or update(batch)
+    module.update = lambda batch, name="loss": update(batches.setdefault(name, batch), name)
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
     with contextlib.redirect_stdout(sys.stderr):
         Trainer(accelerator="cpu", max_steps=1, **quiet).fit(module)
-    batch = batches[0]
     policy, everyone = module.policy, list(range(workload.n_envs))
     actor = Actor(policy, workload.n_envs)
     with FlopCounterMode(display=False) as acting:
         actor(policy.layout.blank_inputs(workload.n_envs), 0.0)
     with FlopCounterMode(display=False) as updating:
-        module.loss(batch).value.backward()
+        for name, objective in module.objectives().items():
+            weights = [each for each in objective.weights if each.requires_grad]
+            objective.loss(batches[name]).value.backward(inputs=weights)
     steps = workload.steps // workload.n_envs
     operations = steps * acting.get_total_flops() + updates * updating.get_total_flops()
 

@@ -13,6 +13,7 @@ from workloads import WORKLOADS, Workload
 
 Result = tuple[float, int, int]
 """Seconds, steps and updates."""
+_TEXTBOOK = {"DQN": dict(loss="huber", double=False), "SAC": dict(batch_norm=False, policy_delay=1)}
 
 
 def our_module(workload: Workload, **options: Any) -> Any:
@@ -23,12 +24,12 @@ def our_module(workload: Workload, **options: Any) -> Any:
         total_timesteps=workload.steps,
         n_envs=workload.n_envs,
         net_arch=workload.net_arch,
-        activation="relu" if workload.algorithm == "DQN" else "tanh",
+        activation="tanh" if workload.algorithm == "PPO" else "relu",
         layer_norm=False,
         normalize_observations=False,
         normalize_rewards=False,
         eval_freq=0,
-        **(dict(loss="huber", double=False) if workload.algorithm == "DQN" else {}),
+        **_TEXTBOOK.get(workload.algorithm, {}),
         **workload.options,
         **options,
     )
@@ -55,7 +56,8 @@ def sb3(workload: Workload, arguments: argparse.Namespace) -> Result:
     model = peer_model("stable_baselines3", workload, arguments, net_arch=workload.net_arch)
     began = time.perf_counter()
     model.learn(workload.steps)
-    adam_state = next(iter(model.policy.optimizer.state.values()))
+    learner = model.critic if workload.algorithm == "SAC" else model.policy
+    adam_state = next(iter(learner.optimizer.state.values()))
     return time.perf_counter() - began, model.num_timesteps, int(adam_state["step"])
 
 
@@ -64,14 +66,14 @@ def sbx(workload: Workload, arguments: argparse.Namespace) -> Result:
 
     if workload.is_atari:
         networks = {}  # Its default is the Nature CNN.
-    elif workload.algorithm == "DQN":
+    elif workload.algorithm != "PPO":
         networks = {"net_arch": workload.net_arch}
     else:
         networks = {"net_arch": workload.net_arch, "activation_fn": flax.linen.tanh}
     model = peer_model("sbx", workload, arguments, **networks)
     began = time.perf_counter()
     model.learn(workload.steps)
-    state = model.policy.qf_state if workload.algorithm == "DQN" else model.policy.actor_state
+    state = model.policy.actor_state if workload.algorithm == "PPO" else model.policy.qf_state
     updates = int(state.step)  # Waits for JAX to finish.
     return time.perf_counter() - began, model.num_timesteps, updates
 

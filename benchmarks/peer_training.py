@@ -49,12 +49,13 @@ def train(
     if options.pop("normalize", False):
         envs = VecNormalize(envs)
         judges = VecNormalize(judges, training=False, norm_reward=False)
+    interval = options.pop("check_every", steps // CHECKS)
     for name, value in options.items():
         if isinstance(value, list):
             options[name] = LinearSchedule(value[0], 0, 1)
     model = getattr(stable_baselines3, algorithm)("MlpPolicy", envs, seed=seed, **options)
 
-    checks = None if threshold is None else UntilSolved(judges, steps // CHECKS, threshold)
+    checks = None if threshold is None else UntilSolved(judges, interval, threshold)
     began = time.perf_counter()
     model.learn(steps, checks)
     return {

@@ -166,7 +166,8 @@ def draw(rows: list[Row], path: Path, *, by_time: bool) -> None:
         save_figure(figure, path)
 
 
-TABLES: dict[str, Callable[[Row, list[Run], list[Run]], dict[str, str]]] = {
+Cells = Callable[[Row, list[Run], list[Run]], dict[str, str]]
+TABLES: dict[str, Cells] = {
     "solve": solve_cells,
     "scores": scores_cells,
     "defaults": defaults_cells,
@@ -187,9 +188,12 @@ def publish(table: str, text: str, rows: list[Row]) -> None:
         draw(rows, PAGE.parent / f"images/{table}.png", by_time=table == "solve")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
+def report(
+    description: str, tables: dict[str, Cells], rows_of: Callable[[str], Iterator[Row]]
+) -> Iterator[tuple[str, str, list[Row]]]:
+    """Makes the runs that the command line asks for, prints each table, and yields whole ones."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
     parser.add_argument(
         "--only", nargs="+", default=[""], help="rows whose name holds one of these"
     )
@@ -203,12 +207,13 @@ def main() -> None:
         finish([job for job in jobs if job.side in arguments.train], arguments.jobs)
 
         if begun := [row for row in rows if results_of(row.ours)]:
-            cells = TABLES[table]
+            cells = tables[table]
             text = markdown([cells(row, *map(results_of, (row.ours, row.peer))) for row in begun])
             print(text, flush=True)
             if all(job.path.exists() for row in rows for job in (*row.peer, *row.ours)):
-                publish(table, text, rows)
+                yield table, text, rows
 
 
 if __name__ == "__main__":
-    main()
+    for whole in report(__doc__, TABLES, rows_of):
+        publish(*whole)

@@ -35,6 +35,8 @@ class Run(NamedTuple):
     """The score of the last policy, on new episodes."""
     best: float | None = None
     """Likewise of `best.ckpt`."""
+    success: float | None = None
+    """The last policy's mean of `is_success`, if that is in `info_keys`."""
 
 
 class Job(NamedTuple):
@@ -102,9 +104,10 @@ def _ours(config: dict[str, Any], seed: int) -> Run:
             curve.began = time.perf_counter()
             trainer.fit(cli.model)
         seconds, model = time.perf_counter() - curve.began, cli.model
-        steps, paths = model.num_timesteps, [model.run_folder / name for name in (LAST, BEST)]
-        scores = [score_checkpoint(model, path, TEST_EPISODES) for path in paths]
-    return Run(seconds, steps, curve.points, *scores)
+        steps, paths = model.num_timesteps, [model.run_folder / name for name in (BEST, LAST)]
+        best, last = (score_checkpoint(model, path, TEST_EPISODES) for path in paths)
+        success = model.trainer.callback_metrics.get("test/is_success")
+    return Run(seconds, steps, curve.points, last, best, None if success is None else float(success))
 
 
 def _peer(**arguments: Any) -> Run:

@@ -37,6 +37,14 @@ _PPO = {
     "vf_coef": 0.5,
     "max_grad_norm": 0.5,
 }
+_SAC = {
+    "gamma": 0.99,
+    "buffer_size": 1_000_000,
+    "learning_starts": 1_000,
+    "gradient_steps": 1,
+    "tau": 0.005,
+    "n_steps": 1,
+}
 
 WORKLOADS = {
     "dqn-small": Workload(
@@ -61,6 +69,13 @@ WORKLOADS = {
     "ppo-cheetah": Workload(
         "PPO", "HalfCheetah-v5", 40_960, 1, [64, 64],
         _PPO | dict(n_steps=2048, batch_size=64, n_epochs=10),
+    ),
+    "sac-small": Workload(
+        "SAC", "Pendulum-v1", 20_000, 1, [64, 64], _SAC | dict(batch_size=128, learning_rate=1e-3)
+    ),
+    "sac-cheetah": Workload(
+        "SAC", "HalfCheetah-v5", 10_000, 1, [256, 256],
+        _SAC | dict(batch_size=256, learning_rate=3e-4),
     ),
     "dqn-pong": Workload(
         "DQN", "PongNoFrameskip-v4", 5_000, 1, [],

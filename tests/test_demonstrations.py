@@ -203,7 +203,7 @@ def test_a_wrong_controller_or_name_is_refused(env, given, message, record):
 
 def test_a_share_of_each_batch_is_theirs_and_their_pull_fades():
     module = small(
-        "dqn", Lamp, demonstrations=lambda _: 1, cloning_steps=0, imitation_half_life=10,
+        "dqn", Lamp, demonstrations=lambda _: 1, cloning_steps=0, imitation_half_life=10, imitation_coef=1,
         prioritized=True,
     )  # fmt: skip
     batches, loss = [], module.loss

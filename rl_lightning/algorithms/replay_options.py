@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import torch
 from gymnasium.vector import VectorEnv
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from rl_lightning import user_code
@@ -40,8 +40,10 @@ class ReplayOptions(Options):
     """Rows with such a goal, for each row with the real one."""
     demonstration_share: Annotated[Share, Field(lt=1)] = 0.25
     """The share of each batch that comes from `demonstrations`, if there are any."""
-    imitation_half_life: Count = 1_000
-    """Updates over which the pull towards the demonstrations' actions halves."""
+    imitation_coef: NonNegativeFloat = 0.01
+    """How hard the policy is pulled towards the demonstrations' actions at first."""
+    imitation_half_life: Count = 2_500
+    """Updates over which that pull halves."""
 
     @property
     def training_wrappers(self) -> list[user_code.Part]:
@@ -70,5 +72,5 @@ class ReplayOptions(Options):
         """For each row of a sample. They fade, so that the agent can outgrow its teacher."""
         weights, shown = torch.zeros(self.batch_size), dataset.shown_rows
         halvings = dataset.stream.progress.updates / self.imitation_half_life
-        weights[-shown:] = 0.5**halvings / shown if halvings < _LAST_HALVING else 0.0
+        weights[-shown:] = 0.5**halvings * self.imitation_coef / shown * (halvings < _LAST_HALVING)
         return to_device(weights, dataset.stream.policy.device)

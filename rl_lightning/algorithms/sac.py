@@ -47,6 +47,7 @@ class SACOptions(ReplayOptions):
     learning_starts: Steps = 300
     train_freq: Count = 1
     gradient_steps: UpdateCount = -1
+    imitation_coef: NonNegativeFloat = 0.1
 
     tau: Annotated[Share, Field(gt=0)] = 0.01
     """How far each update moves the target critics."""
