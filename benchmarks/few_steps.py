@@ -60,7 +60,9 @@ def rows_of(table: str) -> Iterator[Row]:
             own = dict(demonstrations=f"controllers:{controller}", total_timesteps=steps)
             own |= dict(eval_freq=steps // 10, n_eval_episodes=20)
             alone = dict(total_timesteps=5 * steps, eval_freq=steps // 2, n_eval_episodes=20)
-            yield Row(config, *([our_job(config, s, **each) for s in SEEDS] for each in (own, alone)))
+            yield Row(
+                config, *([our_job(config, s, **each) for s in SEEDS] for each in (own, alone))
+            )
 
 
 def spread(scores: list[float]) -> str:

@@ -107,7 +107,9 @@ def _ours(config: dict[str, Any], seed: int) -> Run:
         steps, paths = model.num_timesteps, [model.run_folder / name for name in (BEST, LAST)]
         best, last = (score_checkpoint(model, path, TEST_EPISODES) for path in paths)
         success = model.trainer.callback_metrics.get("test/is_success")
-    return Run(seconds, steps, curve.points, last, best, None if success is None else float(success))
+    return Run(
+        seconds, steps, curve.points, last, best, None if success is None else float(success)
+    )
 
 
 def _peer(**arguments: Any) -> Run:

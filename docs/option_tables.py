@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rl_lightning import DQNModule, PPOModule, REINFORCEModule
+from rl_lightning import DQNModule, PPOModule, REINFORCEModule, SACModule
 from rl_lightning.cli.help import option_rows
 from rl_lightning.training.options import Options
 
@@ -12,6 +12,7 @@ PAGES = {
     "dqn.md": DQNModule.options_class,
     "ppo.md": PPOModule.options_class,
     "reinforce.md": REINFORCEModule.options_class,
+    "sac.md": SACModule.options_class,
 }
 HEADER = "| Option | Default | Meaning |\n|---|---|---|\n"
 

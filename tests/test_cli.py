@@ -68,6 +68,8 @@ def test_every_shipped_config_starts(name, capsys):
         "--model.max_eval_episode_steps=20",
         "--model.compile=false",
     ]
+    if name in ("sac/fetchreach", "sac/parking"):  # Their packages are not among ours.
+        brief += ["--model.env=test_hindsight:Walk", "--model.env_kwargs.continuous=true"]
     if "atari" in name or "pong" in name:
         brief += [
             "--model.n_envs=1",

@@ -142,6 +142,7 @@ def test_a_controller_with_a_memory_is_reset_and_cloned_into_a_recurrent_policy(
 
 
 @pytest.mark.parametrize("form", ["id", "folder", "data folder", "object"])
+@pytest.mark.lowest
 def test_a_dataset_gives_its_own_steps_and_masks(record, form, tmp_path):
     dataset = record(Masked(), lambda _, mask: np.flatnonzero(mask)[-1] + 1, count=20)
     folder = tmp_path / "datasets/own/logs-v0"
@@ -203,8 +204,8 @@ def test_a_wrong_controller_or_name_is_refused(env, given, message, record):
 
 def test_a_share_of_each_batch_is_theirs_and_their_pull_fades():
     module = small(
-        "dqn", Lamp, demonstrations=lambda _: 1, cloning_steps=0, imitation_half_life=10, imitation_coef=1,
-        prioritized=True,
+        "dqn", Lamp, demonstrations=lambda _: 1, cloning_steps=0, imitation_half_life=10,
+        imitation_coef=1, prioritized=True,
     )  # fmt: skip
     batches, loss = [], module.loss
     module.loss = lambda batch: batches.append((batch.actions.clone(), batch.extras)) or loss(batch)

@@ -165,6 +165,13 @@ def test_the_defaults_swing_the_pendulum_up():
     assert mean_return(module.policy, "Pendulum-v1") > -250
 
 
+@pytest.mark.parametrize("value", ["auto_0.1", -1, True, math.nan])
+def test_a_temperature_is_a_number_or_auto(value):
+    assert SACModule(ent_coef="1e-2", target_entropy="-2").options.ent_coef == 0.01
+    with pytest.raises(OptionError, match=r"ent_coef cannot be .*auto, or a number from 0 up"):
+        SACModule(ent_coef=value)
+
+
 class Unbounded(Counter):
     action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, np.inf]))
 

@@ -87,7 +87,9 @@ class DQNOptions(ReplayOptions):
         return usual if has_only_large_images(layout) else {}
 
     def defaults_for_a_clone(self) -> dict[str, Any]:
-        return {} if self.noisy else {"exploration_initial_eps": 0.1}
+        return dict(
+            learning_rate=Schedule(6e-4), exploration_initial_eps=0.0 if self.noisy else 0.1
+        )
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -40,9 +40,9 @@ class ReplayOptions(Options):
     """Rows with such a goal, for each row with the real one."""
     demonstration_share: Annotated[Share, Field(lt=1)] = 0.25
     """The share of each batch that comes from `demonstrations`, if there are any."""
-    imitation_coef: NonNegativeFloat = 0.01
+    imitation_coef: NonNegativeFloat = 0.1
     """How hard the policy is pulled towards the demonstrations' actions at first."""
-    imitation_half_life: Count = 2_500
+    imitation_half_life: Count = 500
     """Updates over which that pull halves."""
 
     @property

@@ -22,7 +22,7 @@ from rl_lightning.policies.actions import is_bounded
 from rl_lightning.policies.networks import normalize_weights
 from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.policies.soft_actor_critic import SoftActorCritic
-from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps
+from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps, or_auto
 from rl_lightning.updates.objective import Objective, move_towards
 from rl_lightning.updates.schedules import Schedule
 
@@ -47,13 +47,13 @@ class SACOptions(ReplayOptions):
     learning_starts: Steps = 300
     train_freq: Count = 1
     gradient_steps: UpdateCount = -1
-    imitation_coef: NonNegativeFloat = 0.1
+    imitation_half_life: Count = 2_500
 
     tau: Annotated[Share, Field(gt=0)] = 0.01
     """How far each update moves the target critics."""
-    ent_coef: Literal["auto"] | NonNegativeFloat = "auto"
+    ent_coef: Annotated[Literal["auto"] | float, or_auto(NonNegativeFloat)] = "auto"
     """The temperature: what entropy is worth in the environment's own rewards. auto learns it."""
-    target_entropy: Literal["auto"] | float = "auto"
+    target_entropy: Annotated[Literal["auto"] | float, or_auto(float)] = "auto"
     """What a learned temperature aims at. auto is -1/2 for each component of the action, or -1
     without `batch_norm`."""
     policy_delay: Count = 2

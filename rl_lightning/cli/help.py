@@ -13,9 +13,11 @@ from rl_lightning.training.options import Options
 def option_rows(options: type[Options]) -> Iterator[tuple[str, str, str]]:
     """Each option's name, its default as YAML, and its description."""
     defaults = options.parse({}).to_data()
-    # An algorithm that only changes a default leaves the description to the base class.
-    for name, field in options.model_fields.items():
-        description = field.description or Options.model_fields[name].description or ""
+    # An algorithm that only changes a default leaves the description to a base class.
+    lineage = [kind.model_fields for kind in options.__mro__ if issubclass(kind, Options)]
+    for name in options.model_fields:
+        given = (fields[name].description for fields in lineage if name in fields)
+        description = next(filter(None, given), "")
         default = yaml.safe_dump([defaults[name]], default_flow_style=True, sort_keys=False)
         yield name, default.strip()[1:-1], " ".join(description.split())
 

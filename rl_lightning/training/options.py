@@ -1,5 +1,6 @@
 """The options that all algorithms share, and how options are checked."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Mapping
@@ -37,6 +38,18 @@ def _as_number(value: Any) -> Any:
         raise ValueError("it must be a number")
     is_numeral = isinstance(value, str) and value[:1].isdigit() and "," not in value
     return float(value) if is_numeral else value
+
+
+def or_auto(kind: Any) -> PlainValidator:
+    """For an option that is a number of this kind, or the word auto."""
+    number = pydantic.TypeAdapter(kind, config={"allow_inf_nan": False})
+
+    def read(value: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            return value if value == "auto" else number.validate_python(_as_number(value))
+        raise ValueError(f"it must be auto, or a number{'' if kind is float else ' from 0 up'}")
+
+    return PlainValidator(read)
 
 
 def _as_scheduled(value: Any) -> Scheduled:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from rl_lightning import seeding
 from rl_lightning.envs.factory import evaluated_on
 from rl_lightning.envs.source import EnvSource
+from rl_lightning.policies.encoders import has_only_large_images
 from rl_lightning.training.options import Options
 
 Own = TypeVar("Own", bound=Options)
@@ -24,7 +25,9 @@ def open_task(options: Own, given: dict[str, Any]) -> tuple[Own, EnvSource, EnvS
     given = given | dict.fromkeys(source.normalizations, True)
     defaults = options.suited_defaults(source.layout)
     if options.demonstrations is not None:
-        defaults |= options.defaults_for_a_clone()
+        is_deep = has_only_large_images(source.layout)  # Its own rate is lower still.
+        own = options.defaults_for_a_clone()
+        defaults = own | defaults if is_deep else defaults | own
     options = options.parse(given, **defaults)
     if "n_envs" not in given and (most := source.most_instances(options.n_envs)) < options.n_envs:
         options = options.parse(given, **defaults | options.defaults_with(most))
