@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from controllers import mountain_car
+from gymnasium import spaces
 from helpers import (
     ALGORITHMS,
     BEST,
@@ -32,7 +33,7 @@ from td3 import TD3Module
 from toy_envs import Console, Counter, Lamp, Masked, Recall
 
 from rl_lightning import PPOModule
-from rl_lightning.errors import EnvError, OptionError
+from rl_lightning.errors import CheckpointError, EnvError, OptionError
 
 QUICK = dict(cloning_steps=200, demonstration_episodes=10, total_timesteps=1, eval_freq=0)
 
@@ -137,7 +138,7 @@ def test_a_controller_with_a_memory_is_reset_and_cloned_into_a_recurrent_policy(
             self.cue = seen["cue"] if self.cue is None else self.cue
             return self.cue if seen["clock"] == 3 else 0
 
-    options = QUICK | dict(recurrent=True, sequence_length=8, demonstrations=Remembering())
+    options = QUICK | dict(recurrent=True, sequence_length=8, demonstrations=Remembering)
     assert mean_return(cloned(small("ppo", Recall, **options)), Recall()) == 1
 
 
@@ -253,6 +254,56 @@ def test_resume_is_exact_and_needs_the_demonstrations_no_more(algorithm):
     fit(build(), callbacks=[StopAt(100)])
     cli("fit", "--ckpt_path", LAST)
     assert_same_run(RUN, "unbroken" / RUN)
+
+
+def test_a_resumed_run_takes_up_no_other_demonstrations():
+    options = dict(cloning_steps=1, demonstration_episodes=1, total_timesteps=64)
+    for saved_with, message in (
+        (None, "cannot take up"),
+        (balance, "cannot change demonstrations"),
+    ):
+        module = fit(small("ppo", demonstrations=saved_with, **options))
+        with pytest.raises(CheckpointError, match=message):
+            fit(
+                small("ppo", demonstrations=mountain_car),
+                module.run_folder / "checkpoints/last.ckpt",
+            )
+
+
+def test_a_trained_policy_teaches_and_init_from_is_not_cloned_over():
+    teacher = fit(small("ppo", Lamp, demonstrations=lambda lit: int(lit[0]), **QUICK)).policy
+    assert mean_return(cloned(small("dqn", Lamp, demonstrations=teacher, **QUICK)), Lamp()) == 4
+    module = small("ppo", Lamp, demonstrations=lambda _: 0, init_from=LAST)
+    assert mean_return(cloned(module), Lamp()) == 4
+
+
+def test_a_reading_that_never_varied_in_the_logs_fades_in(record):
+    def with_gauge(spread):
+        source, space = np.random.default_rng(0), spaces.Box(0, 2e5, (2,))
+        gauge = lambda seen: np.float32([*seen, source.normal(1e5, spread)])  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(Lamp(), gauge, space)
+
+    dataset = record(with_gauge(0), lambda seen: int(seen[0]))
+    options = QUICK | dict(total_timesteps=96, demonstrations=dataset)
+    policy = quiet_fit(small("ppo", lambda: with_gauge(1000), **options)).policy
+    assert mean_return(policy, with_gauge(1000)) == 4
+    assert 0.01 < 1000 * policy.encoder.normalizers["observation"].scale[1] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "bounds", "message"),
+    [
+        ("RescaleAction", (-1, 1), "action space"),
+        ("RescaleObservation", (250, 330), "observation space"),
+    ],
+)
+def test_logs_in_other_units_are_refused(record, wrapper, bounds, message):
+    env = getattr(gymnasium.wrappers, wrapper)(
+        gymnasium.make("Pendulum-v1"), *map(np.float32, bounds)
+    )
+    dataset = record(env, lambda _: np.zeros(1, np.float32), count=1)
+    with pytest.raises(OptionError, match=f"demonstrations have the {message}"):
+        fit(small("sac", demonstrations=dataset))
 
 
 def test_a_named_controller_gives_the_same_run_and_stays_out_of_the_best_checkpoint():

@@ -54,7 +54,7 @@ class Walk(gymnasium.Env):
         }
 
     def compute_reward(self, achieved, desired, info):
-        return 5.0 * self.compute_terminated(achieved, desired, info) - info["toll"]
+        return 5.0 * self.compute_terminated(achieved, desired, info) - sum(dict(info).values())
 
     def compute_terminated(self, achieved, desired, info):
         return bool(np.linalg.norm(achieved - desired) < 0.5)  # Of a batch, a wrong answer.
@@ -203,17 +203,52 @@ class Silent(gymnasium.Env):
     observation_space, action_space = BitFlip().observation_space, spaces.Discrete(2)
 
 
+class Peeking(BitFlip):
+    def compute_terminated(self, achieved, desired, info):
+        return (self.row == self.goal).all()
+
+
+class Boundless(BitFlip):
+    def compute_reward(self, achieved, desired, info):
+        return np.inf if (achieved == desired).all() else 0.0
+
+
+class Taxed(gymnasium.Wrapper):
+    def __init__(self, env, share=1.0):
+        super().__init__(env)
+        self.share = share
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, self.share * reward - 0.1 * action, *rest
+
+
 def unseen_goals():
-    space = spaces.Dict(achieved_goal=spaces.Box(0, 2, (15,)), desired_goal=spaces.Box(0, 2, (15,)))
-    return wrappers.TransformObservation(BitFlip(), lambda seen: seen, space)
+    return wrappers.TransformObservation(
+        BitFlip(), lambda seen: {key: 1 - row for key, row in seen.items()}, None
+    )
+
+
+def test_a_wrapper_may_add_to_the_rewards_or_normalise_them():
+    module = small("dqn", BitFlip, wrappers=[Taxed, wrappers.NormalizeReward], hindsight=True)
+    rows, found = np.arange(100), []
+    module.on_train_end = lambda: found.append(module.replay.read(rows, 1.0))
+    quiet_fit(module)
+    assert set((found[0].rewards + 0.1 * found[0].actions).round(decimals=4).tolist()) == {0, -1}
 
 
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("CartPole-v1", "CartPole-v1 has no Dict observation with the keys achieved_goal"),
+        (
+            "CartPole-v1",
+            "CartPole-v1 has, with its wrappers, no Dict observation with the keys achieved_goal",
+        ),
         (Silent, "Silent has no method compute_reward"),
         (lambda: wrappers.ClipReward(BitFlip(), -1, 0), "BitFlip is wrapped in ClipReward"),
+        (lambda: Taxed(BitFlip(), 0.01), "BitFlip is wrapped in Taxed"),
+        (Peeking, "paid the same for every goal"),
+        (Boundless, "finite compute_reward at the goal itself"),
         (unseen_goals, "wrapped in TransformObservation"),
         (gymnasium.vector.SyncVectorEnv([BitFlip]), "is a vector environment"),
     ],

@@ -57,7 +57,7 @@ def test_the_critics_loss(options, value, temperature):
     assert module.log_temperature.grad is module.policy.actor[-1].bias.grad is None
 
 
-@pytest.mark.parametrize(("options", "goal"), [({}, -1), ({"target_entropy": 3}, 3)])
+@pytest.mark.parametrize(("options", "goal"), [({}, -1), ({"target_entropy": 0.5}, 0.5)])
 def test_the_actors_loss_and_the_temperatures(options, goal):
     module, batch = on_paper(**options)
     loss = module.actor_loss(batch)

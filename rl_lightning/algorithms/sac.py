@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -101,6 +102,8 @@ class SACModule(RLModule):
         self.log_temperature = nn.Parameter(torch.tensor(first).log())
         usual = -self.policy.head.size * (0.5 if own.batch_norm else 1.0)
         entropy = usual if own.target_entropy == "auto" else own.target_entropy
+        if entropy >= (most := self.policy.head.size * math.log(2)):
+            raise OptionError(f"target_entropy must be below {most:.3g}, that of uniform actions.")
         self.register_buffer("target_entropy", torch.tensor(entropy), persistent=False)
 
     def build_policy(self, spec: PolicySpec) -> SoftActorCritic:

@@ -116,6 +116,11 @@ def check_resumable(
             "its weights with init_from."
         )
     changes = _differences(checkpoint["hyper_parameters"], own.options)
+    was_cloned, _ = section["resume"]["ranks"][0]["stream"].get("normalizers", (False, True))
+    if own.options["demonstrations"] is not None and not was_cloned:
+        raise CheckpointError("A resumed run cannot take up demonstrations. Use init_from.")
+    if None in changes.get("demonstrations", ()):  # The checkpoint has what it needs of them.
+        del changes["demonstrations"]
     if fixed := _certain(changes, own.fixed_on_resume):
         raise CheckpointError(f"A resumed run cannot change {_listed(fixed)}.")
     saved_spec, spec = section["policy"]["spec"], own.policy.spec.to_data()

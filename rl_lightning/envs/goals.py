@@ -2,6 +2,9 @@
 
 import collections
 import contextlib
+import copy
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +12,18 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rl_lightning import user_code
 from rl_lightning.envs.contract import as_flag, as_reward
 from rl_lightning.envs.layers import layers_of
+from rl_lightning.envs.normalizing import rescales_rewards
 from rl_lightning.envs.plain import NotPlain, pack, unpack
 from rl_lightning.envs.spaces import ARRAY_SPACES
 from rl_lightning.errors import EnvError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
+_STEPS_OF_DOUBT = 200
+"""If in so many steps no goal makes any difference, the methods must be ignoring it."""
 
 
 class Note(NamedTuple):
@@ -29,7 +36,7 @@ class Note(NamedTuple):
     """Had the achieved goal been the desired one."""
     best_ends: bool
     info: Any
-    """The entries that the two methods read, packed; or `None`."""
+    """Its entries, packed, if the two methods read it."""
 
 
 class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -40,6 +47,10 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._notes: collections.deque[Note] = collections.deque(maxlen=steps)
         self._takes_batches: dict[str, bool] = {}
+        self._any_goal = _seeded(env.observation_space[DESIRED])
+        self._doubt: int | None = 0
+        for name in (_REWARD, _TERMINATED):
+            user_code.check_call(self._method(name), f"{ACHIEVED}, {DESIRED} and info", 0, 0, {})
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
@@ -56,7 +67,11 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
         paid = as_reward(0, reward)
         explained, ended = min(own, key=lambda each: abs(paid - each[0]))
         best = self._judge_one(achieved, achieved, info)
-        self._notes.append(Note(paid - explained, ended, *best, info.packed_reads()))
+        if not math.isfinite(best[0]):
+            raise EnvError(f"hindsight needs a finite {_REWARD} at the goal itself, not {best[0]}.")
+        if self._doubt is not None:
+            self._check_that_goals_matter(achieved, info, best, (explained, ended))
+        self._notes.append(Note(paid - explained, ended, *best, info.kept()))
         return result
 
     def latest_notes(self) -> list[Note]:
@@ -66,8 +81,20 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's reward, and whether it would have ended the episode."""
-        rows = achieved, desired, np.array([unpack(info) or {} for info in infos])
+        rows = achieved, desired, np.array([dict(map(unpack, info or ())) for info in infos])
         return self._ask(_REWARD, rows, as_reward), self._ask(_TERMINATED, rows, _as_ending) > 0
+
+    def _check_that_goals_matter(self, achieved: Any, info: Any, best: Any, real: Any) -> None:
+        doubt, self._doubt = self._doubt or 0, None
+        with contextlib.suppress(Exception):  # Not every point of its space need be a goal.
+            if best == real == self._judge_one(achieved, self._any_goal.sample(), info):
+                self._doubt = doubt + 1
+        if self._doubt == _STEPS_OF_DOUBT:
+            raise EnvError(
+                f"hindsight needs a {_REWARD} that depends on its arguments {ACHIEVED} and "
+                f"{DESIRED}, but in {_STEPS_OF_DOUBT} steps it paid the same for every goal. It "
+                "must not take the goal or the success from self or info."
+            )
 
     def _judge_one(self, *row: Any) -> tuple[float, bool]:
         reward, terminated = (self._method(name)(*row) for name in (_REWARD, _TERMINATED))
@@ -93,32 +120,29 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _Watched(dict[str, Any]):
-    """An `info` that knows which of its entries were asked for."""
+    """An `info` that knows whether anything has looked into it."""
 
-    def __init__(self, info: Any) -> None:
-        super().__init__(info)
-        self._asked: dict[Any, None] = {}
+    was_read = False
 
-    def __contains__(self, key: Any) -> bool:
-        self._asked[key] = None
-        return super().__contains__(key)
+    def kept(self) -> Any:
+        """If so, all entries that a checkpoint can hold, packed."""
+        entries = []
+        for pair in self.items() if self.was_read else ():
+            with contextlib.suppress(NotPlain):
+                entries.append(pack(pair))
+        return entries or None
 
-    def __getitem__(self, key: str) -> Any:
-        self._asked[key] = None
-        return super().__getitem__(key)
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+def _noting(name: str) -> Callable[..., Any]:
+    def method(info: _Watched, *arguments: Any) -> Any:
+        info.was_read = True
+        return getattr(dict, name)(info, *arguments)
 
-    def packed_reads(self) -> Any:
-        entries = {key: value for key, value in self.items() if key in self._asked}
-        try:
-            return pack(entries) if entries else None
-        except NotPlain as kind:
-            raise EnvError(
-                f"{_REWARD} reads a {kind} from info, which the replay cannot keep. Put numbers "
-                "or arrays there."
-            ) from None
+    return method
+
+
+for _name in ("__contains__", "__getitem__", "__iter__", "copy", "get", "items", "keys", "values"):
+    setattr(_Watched, _name, _noting(_name))
 
 
 def require_goal_environment(env: Any) -> None:
@@ -135,30 +159,41 @@ def _owner_of(name: str, env: Any) -> Any:
     return next((layer for layer in layers_of(env) if hasattr(layer, name)), None)
 
 
-def _goal_spaces(env: Any) -> list[Any]:
-    parts = env.observation_space if isinstance(env.observation_space, spaces.Dict) else {}
-    return [dict(parts).get(key) for key in (ACHIEVED, DESIRED)]
-
-
 def _why_no_goal_environment(env: Any) -> str:
     if not isinstance(env, gymnasium.Env):
         return "is a vector environment. Give env the function that builds one, with n_envs"
-    achieved, desired = _goal_spaces(env)
-    if achieved is None or desired is None:
-        return f"has no Dict observation with the keys {ACHIEVED} and {DESIRED}"
-    if not isinstance(achieved, ARRAY_SPACES) or achieved.shape != desired.shape:
+    space = env.observation_space
+    if not (isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()):
+        return f"has, with its wrappers, no Dict observation with the keys {ACHIEVED} and {DESIRED}"
+    if (
+        not isinstance(space[ACHIEVED], ARRAY_SPACES)
+        or space[ACHIEVED].shape != space[DESIRED].shape
+    ):
         return f"has an {ACHIEVED} and a {DESIRED} that are not arrays of one shape"
     if (owner := _owner_of(_REWARD, env)) is None:
         return f"has no method {_REWARD}({ACHIEVED}, {DESIRED}, info)"
-    for layer in layers_of(env):
-        if layer is owner:
-            break
-        if isinstance(layer, gymnasium.RewardWrapper) or (
-            isinstance(layer, gymnasium.ObservationWrapper)
-            and _goal_spaces(layer) != _goal_spaces(layer.env)
-        ):
+    for layer in itertools.takewhile(lambda each: each is not owner, layers_of(env)):
+        if rescales_rewards(layer) or _changes_goals(layer):
             return (
                 f"is wrapped in {type(layer).__name__}, which changes its goals or rewards unseen "
                 f"by {_REWARD}. Give that wrapper a {_REWARD} of its own"
             )
     return ""
+
+
+def _changes_goals(layer: Any) -> bool:
+    if isinstance(layer, gymnasium.ObservationWrapper):
+        with contextlib.suppress(Exception):  # It needs a real state, or itself adds the goals.
+            given = _seeded(layer.env.observation_space).sample()
+            seen = layer.observation(copy.deepcopy(given))
+            return not all(
+                np.shape(seen[key]) == np.shape(given[key]) and np.allclose(seen[key], given[key])
+                for key in (ACHIEVED, DESIRED)
+            )
+    return False
+
+
+def _seeded(space: Any) -> Any:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space

@@ -123,6 +123,17 @@ def _only_clips(layer: Any, kind: _Kind) -> bool:
     )
 
 
+def rescales_rewards(layer: Any) -> bool:
+    """Whether a wrapper does more than add to them. A normaliser is taken out, so it does not."""
+    kind = _KINDS[1]
+    if isinstance(layer, kind.normalizers) or (
+        is_stock(layer) and not isinstance(layer, kind.transformers)
+    ):
+        return False
+    low, high = (_through_step(layer, kind, np.array(each)) for each in (-_LARGE, _LARGE))
+    return not np.isclose(high - low, 2 * _LARGE, 0.01)
+
+
 def _through_step(layer: Any, kind: _Kind, value: np.ndarray) -> Any:
     """What a copy of any wrapper makes of a value, with no step of the environment inside."""
     inner, is_vector = copy.copy(layer.env), isinstance(layer, VectorEnv)

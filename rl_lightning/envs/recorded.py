@@ -1,15 +1,18 @@
 """A Minari dataset as an environment that plays its episodes back, so that it is read like one."""
 
+import functools
+import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium import Space
+import numpy as np
+from gymnasium import Space, spaces
 
 from rl_lightning.envs.masks import MASK
-from rl_lightning.envs.spaces import dotted, parts_of
+from rl_lightning.envs.spaces import parts_of
 from rl_lightning.errors import OptionError, require_extra
 
 
@@ -24,9 +27,10 @@ def open_dataset(name: str | os.PathLike[str]) -> Any:
             return minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
         return minari.load_dataset(str(name))
     except (OSError, ValueError, KeyError) as error:
+        cause = str(error).partition(" Use download")[0]
         raise OptionError(
             f"demonstrations must be a Minari dataset on this machine, or a controller as "
-            f"module:name, and '{name}' is neither. Minari says: {error}"
+            f"module:name, and '{name}' is neither: {cause}"
         ) from None
 
 
@@ -35,12 +39,21 @@ class RecordedEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, dataset: Any, observation_space: Space[Any], action_space: Space[Any]):
         self.observation_space, self.action_space = observation_space, action_space
-        _require_alike("observation", dataset.observation_space, observation_space)
-        _require_alike("action", dataset.action_space, action_space)
+        self._other_bounds = _require_alike(
+            "observation", dataset.observation_space, observation_space
+        )
+        for _, recorded, _ in _require_alike("action", dataset.action_space, action_space):
+            if not isinstance(recorded, spaces.Box) or recorded.is_bounded():  # Other units.
+                raise _misfit("action", dataset.action_space, action_space)
         self._episodes = (each for each in dataset.iterate_episodes() if len(each))
 
     def reset(self, **_: Any) -> Any:
         self._episode, self._step = next(self._episodes), 0
+        # Many environments break their own bounds, so only data of another space are held to them.
+        for path, recorded, own in self._other_bounds:
+            rows = functools.reduce(operator.getitem, path, self._episode.observations)
+            if isinstance(own, spaces.Box) and ((rows < own.low) | (rows > own.high)).any():
+                raise _misfit("observation", recorded, own)
         return self._seen()
 
     def action(self, _: Any) -> Any:
@@ -66,14 +79,23 @@ def _row(rows: Any, index: int) -> Any:
     return tuple(_row(part, index) for part in rows) if isinstance(rows, tuple) else rows[index]
 
 
-def _require_alike(root: str, recorded: Space[Any], own: Space[Any]) -> None:
-    """Bounds may differ. Each value is checked as it is read."""
-    theirs, ours = (
-        {dotted(root, path): (type(part), part.shape) for path, part in parts_of(space)}
-        for space in (recorded, own)
+def _require_alike(what: str, recorded: Space[Any], own: Space[Any]) -> list[tuple[Any, Any, Any]]:
+    """In kind and shape. Returns each path whose bounds differ, with both its spaces."""
+    theirs, differing = dict(parts_of(recorded)), []
+    for path, part in parts_of(own):
+        other: Any = theirs.get(path)
+        if type(other) is not type(part) or other.shape != part.shape:
+            raise _misfit(what, recorded, own)
+        is_box = isinstance(part, spaces.Box)
+        if not (
+            np.allclose([other.low, other.high], [part.low, part.high]) if is_box else other == part
+        ):
+            differing.append((path, other, part))
+    return differing
+
+
+def _misfit(what: str, recorded: Space[Any], own: Space[Any]) -> OptionError:
+    return OptionError(
+        f"The demonstrations have the {what} space {recorded}, but the environment, with its "
+        f"wrappers, has {own}."
     )
-    if not ours.items() <= theirs.items():
-        raise OptionError(
-            f"The demonstrations have the {root} space {recorded}, but the environment, with its "
-            f"wrappers, has {own}."
-        )

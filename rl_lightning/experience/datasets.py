@@ -150,7 +150,7 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         self.replay = stream.replay
         if isinstance(self.replay, HindsightReplay):
             self.replay.share = hindsight_share or 0.0
-        self._shown_rows = min(round(demonstration_share * batch_size), batch_size - 1)
+        self._shown_rows = min(math.ceil(demonstration_share * batch_size), batch_size - 1)
         self.batch_size, self.gamma, self.n_steps = batch_size, gamma, n_steps
         self.learning_starts, self.train_freq = learning_starts, train_freq
         whole_round = train_freq * stream.collector.size
@@ -185,7 +185,10 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
 
     def workload(self, total_timesteps: int, total_episodes: int | None) -> Workload:
         if self.learning_starts >= total_timesteps:
-            say("Nothing will be learned, because learning_starts is not below total_timesteps.")
+            say(
+                "Nothing will be learned from the run's own steps, because"
+                " learning_starts is not below total_timesteps."
+            )
         learning = self._steps_of_each(max(0, total_timesteps - self.learning_starts))
         updates = learning / self.train_freq * self.batches
         return Workload(updates, self._steps_of_each(total_timesteps), self.batch_size)

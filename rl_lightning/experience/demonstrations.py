@@ -1,10 +1,10 @@
 """Demonstrations as steps like any others: those of a controller, or of a Minari dataset."""
 
 import contextlib
+import inspect
 import math
 import os
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +39,12 @@ def gather(
         given = user_code.resolve(given)
     elif isinstance(given, str | os.PathLike):
         given = open_dataset(given)
-    if callable(given):
-        user_code.check_call(given, "One observation and the init_args", "observation")
+    if inspect.isclass(getattr(given, "func", given)):
+        user_code.check_call(given, "The init_args of demonstrations")
+        given = given()
+    if not hasattr(given, "iterate_episodes"):
+        act = getattr(given, "act", given)
+        user_code.check_call(act, "The arguments of a controller, one observation,", "observation")
         envs, limit = (
             source.open_for_evaluation(policy.layout, 1),
             evaluation_limit(0, source.time_limit),
@@ -57,7 +61,7 @@ def gather(
 
 
 def _play(
-    controller: Callable[[Any], Any],
+    controller: Any,
     envs: EnvBatch,
     episodes: int,
     limit: float,
@@ -67,11 +71,12 @@ def _play(
     """Of a vector environment, only the first member counts."""
     layout, space, steps = policy.layout, policy.spec.action_space, list[Step]()
     collector = Collector(layout, envs.size, seeds, "demonstration")
+    choose = getattr(controller, "act", controller)
 
     def act(inputs: Arrays) -> list[Any]:
         newest, mask = layout.newest(inputs), layout.mask(inputs | layout.newest(inputs))
         parts = [(layout.restore(leaf, newest[leaf.name]), leaf.space) for leaf in layout.leaves]
-        action = controller(layout.nest([split_actions(*part)[0] for part in parts]))
+        action = choose(layout.nest([split_actions(*part)[0] for part in parts]))
         try:
             row = join_action(action, space, None if mask is None else mask[0])
         except ValueError as problem:

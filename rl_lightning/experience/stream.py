@@ -108,10 +108,11 @@ class ExperienceStream:
         steps, policy = list(map(self.signal.as_learned, demonstrations)), self.policy
         statistics = PendingStatistics(policy, len(steps[0].rewards), self.signal.scale_rewards_at)
         statistics.add(steps)
+        blank = [each for each in policy.encoder.normalizers.values() if not each.rows.any()]
         if summary := statistics.take_summary(may_wait=False):
             summary.show_to(policy)
-        for normalizer in policy.encoder.normalizers.values():
-            normalizer.refresh(scale_of_a_constant=1.0)  # It may well vary once the agent acts.
+        for normalizer in blank:
+            normalizer.refresh(scale_of_a_constant=0.0)
         self.is_cloned = True
         if self.replay is not None:
             self.demonstrations = self.replay.sibling(len(steps))

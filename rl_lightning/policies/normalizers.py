@@ -128,16 +128,20 @@ class ObservationNormalizer(_Running):
     def refresh(self, scale_of_a_constant: float = _SCALE_OF_A_CONSTANT) -> None:
         (rows, _), ((mean, deviation), _) = self._read()
         if rows:
-            deviation = np.where(_varies(mean, deviation), deviation, 1 / scale_of_a_constant)
+            scale = np.full_like(mean, scale_of_a_constant)
+            np.divide(1, deviation, scale, where=_varies(mean, deviation))
             self.shift.copy_(self.figures[0, 0])
-            self.scale.copy_(torch.as_tensor(1 / deviation))
+            self.scale.copy_(torch.as_tensor(scale))
 
     def creep(self) -> None:
-        """A small part of `refresh`, which a network that is already trained can keep up with."""
+        """A small part of `refresh`, which a network that is already trained can keep up with.
+
+        A component that has never varied has a scale of 0, so it fades in once it does.
+        """
         shift, scale = self.shift.clone(), self.scale.clone()
-        self.refresh(1.0)
+        self.refresh(0.0)
         self.shift.clamp_(shift - _CREEP / scale, shift + _CREEP / scale)
-        self.scale.clamp_(scale * (1 - _CREEP), scale * (1 + _CREEP))
+        self.scale.clamp_(scale * (1 - _CREEP), scale + _CREEP * self.scale)
 
 
 class RewardScale(_Running):

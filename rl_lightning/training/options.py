@@ -1,7 +1,6 @@
 """The options that all algorithms share, and how options are checked."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -81,11 +80,10 @@ def _as_part(value: Any) -> user_code.Part:
 def _as_demonstrations(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and "class_path" in value:
         return _as_part(value)
-    if value is None or isinstance(value, str) or hasattr(value, "iterate_episodes"):
-        return value
-    if callable(value) and not inspect.isclass(value):
+    is_object = hasattr(value, "iterate_episodes") or hasattr(value, "act")
+    if value is None or isinstance(value, str) or is_object or callable(value):
         return value
     raise ValueError("it must be a Minari dataset, or a function from an observation to an action")
 
@@ -133,7 +131,7 @@ class Options(pydantic.BaseModel):
     )
     fixed_on_resume: ClassVar[tuple[str, ...]] = (
         "env", "env_kwargs", "wrappers", "n_envs", *NETWORK_OPTIONS, "normalize_rewards",
-        "optimizer", "clip_rewards", "terminal_on_life_loss",
+        "optimizer", "clip_rewards", "terminal_on_life_loss", "demonstrations",
     )  # fmt: skip
     search_space: ClassVar[dict[str, Any]] = {
         "learning_rate.start": {"low": 1e-4, "high": 5e-3, "log": True},
@@ -185,7 +183,7 @@ class Options(pydantic.BaseModel):
     demonstration_episodes: Annotated[Count, Field(le=1_000_000)] = 20
     """How many episodes a controller plays."""
     cloning_steps: Steps = 2_000
-    """Gradient steps of imitation before the run begins."""
+    """Gradient steps of imitation before the run begins. 0 with `init_from`."""
 
     encoder: Part | None = None
     """A network class in place of the encoder that the observation space suggests."""

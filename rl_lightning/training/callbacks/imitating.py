@@ -46,3 +46,4 @@ class Imitating(SessionCallback):
         """The curve starts with the clone, and `best.ckpt` is never worse."""
         if self.session.pacing.evaluates:
             lightning_internals.validate_now(trainer)
+            say(f"The clone scores {self.progress.last_evaluation:.1f}.")
