@@ -34,8 +34,14 @@ RACES = {
     ),
 }  # fmt: skip
 GOAL_TASKS = ("dqn/bit-flip", "sac/fetchreach", "sac/parking")
-TAUGHT = {}
-"""For each config, its controller and the steps that a run with it gets: a fifth of the others'."""
+TAUGHT = {
+    "PPO MountainCar-v0": ("mountain_car", 30_000),
+    "DQN MountainCar-v0": ("mountain_car", 40_000),
+    "SAC MountainCarContinuous-v0": ("mountain_car_continuous", 5_000),
+    "DQN LunarLander-v3": ("lander", 40_000),
+    "SAC LunarLanderContinuous-v3": ("lander_continuous", 10_000),
+}
+"""The controller of each task, and the steps that a run with it gets."""
 
 
 def rows_of(table: str) -> Iterator[Row]:
@@ -56,13 +62,13 @@ def rows_of(table: str) -> Iterator[Row]:
         without = [our_job(GOAL_TASKS[0], seed, hindsight=False) for seed in SEEDS]
         yield Row(f"`{GOAL_TASKS[0]}` without hindsight", without, [])
     else:
-        for config, (controller, steps) in TAUGHT.items():
+        for name, (controller, steps) in TAUGHT.items():
+            algorithm, env = name.split()
+            config = {"model": {"class_path": f"{algorithm}Module", "env": env}}
             own = dict(demonstrations=f"controllers:{controller}", total_timesteps=steps)
             own |= dict(eval_freq=steps // 10, n_eval_episodes=20)
             alone = dict(total_timesteps=5 * steps, eval_freq=steps // 2, n_eval_episodes=20)
-            yield Row(
-                config, *([our_job(config, s, **each) for s in SEEDS] for each in (own, alone))
-            )
+            yield Row(name, *([our_job(config, s, **each) for s in SEEDS] for each in (own, alone)))
 
 
 def spread(scores: list[float]) -> str:
@@ -89,7 +95,7 @@ def hindsight_cells(row: Row, ours: list[Run], _: list[Run]) -> dict[str, str]:
 
 
 def demonstrations_cells(row: Row, taught: list[Run], alone: list[Run]) -> dict[str, str]:
-    env = gymnasium.make(row.ours[0].arguments["config"]["model"]["init_args"]["env"])
+    env = gymnasium.make(row.name.split()[1])
     controller, total = import_object(f"controllers:{TAUGHT[row.name][0]}"), 0.0
     for seed in range(TEST_EPISODES):
         (observation, _), is_over = env.reset(seed=seed), False
@@ -98,7 +104,7 @@ def demonstrations_cells(row: Row, taught: list[Run], alone: list[Run]) -> dict[
             total, is_over = total + reward, any(ended)
     means = np.mean([[score for *_, score in run.curve] for run in taught], 0)
     return {
-        "Config": f"`{row.name}`",
+        "Task": row.name,
         "Controller": number(total / TEST_EPISODES),
         "Clone": number(means[0]),
         "Lowest evaluation": number(means.min()),

@@ -3,7 +3,7 @@ model:
   class_path: SACModule
   init_args:
     env: highway_env:parking-v0
-    total_timesteps: 50_000
+    total_timesteps: 100_000
     hindsight: true
     gamma: 0.95
     n_steps: 1

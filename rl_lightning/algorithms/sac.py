@@ -27,7 +27,7 @@ from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps, or_a
 from rl_lightning.updates.objective import Objective, move_towards
 from rl_lightning.updates.schedules import Schedule
 
-_FIRST_TEMPERATURE = 0.01  # Beside returns of about 1.
+_FIRST_TEMPERATURE = 0.1  # Beside returns of about 1. At 0.01, the first gait found stays.
 
 
 class SACOptions(ReplayOptions):
