@@ -55,7 +55,7 @@ def run_shortened(line):
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")  # It asks for an author, and so on.
 def test_the_commands_and_code_run(page, monkeypatch):
     monkeypatch.setattr("rl_lightning.reports.policy_plot._ENOUGH_STATES", 100)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     Path("my_simulator.py").write_text(SIMULATOR)
     text = page.read_text()
     if "version_0" in text and "fit --config" not in text.partition("version_0")[0]:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from helpers import LAST, constant, fit, mean_return, quiet_fit, small
 from test_spaces import OBSERVATIONS
 from torch import distributions
-from toy_envs import Console, Counter, Lamp, OneStep
+from toy_envs import Console, Counter, Lamp, Lever, OneStep
 
 from rl_lightning import DQNModule, SACBatch, SACModule, load_policy
 from rl_lightning.errors import OptionError
@@ -107,6 +107,18 @@ def test_targets_follow_every_update_and_the_actor_every_third(gradient_steps, u
     assert names == (["critic", "critic", "critic", "actor"] * 4)[: updates + updates // 3]
 
 
+@pytest.mark.parametrize(("wage", "temperature"), [(0, 0.01), (1, 0.05), (1000, 0.05)])
+def test_the_first_temperature_is_the_spread_of_the_scaled_rewards(wage, temperature):
+    class Paid(Lamp):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, wage * (1 + 0.1 * self.lit) / 1.05, *rest
+
+    options = dict(gamma=0, n_steps=1, batch_size=40, total_timesteps=42, policy_delay=9)
+    module = quiet_fit(small("sac", Paid, wrappers=[Lever], **options))
+    assert module.temperature().item() == pytest.approx(temperature, 0.1)
+
+
 def test_only_weights_before_a_normalising_layer_keep_their_length():
     plain, normalised = (quiet_fit(small("sac", **each)).policy for each in (TEXTBOOK, {}))
     for network in (normalised.actor, *normalised.critics):
@@ -144,7 +156,7 @@ def test_each_kind_of_observation_is_learned(name):
     options = dict(
         train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, net_arch=[64, 64]
     )
-    fit(small("sac", env, learning_rate={"start": rate}, **options))
+    fit(small("sac", env, learning_rate={"start": rate}, ent_coef=0.005, **options))
     assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
 
 

@@ -27,7 +27,7 @@ from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps, or_a
 from rl_lightning.updates.objective import Objective, move_towards
 from rl_lightning.updates.schedules import Schedule
 
-_FIRST_TEMPERATURE = 0.1  # Beside returns of about 1. At 0.01, the first gait found stays.
+_COOLEST_START, _WARMEST_START = 0.01, 0.1  # Temperatures, beside returns of about 1.
 
 
 class SACOptions(ReplayOptions):
@@ -98,7 +98,7 @@ class SACModule(RLModule):
         super().__init__(env, **options)
         own = self.options
         self.target = copy.deepcopy(self.policy.critics).requires_grad_(False)
-        first = _FIRST_TEMPERATURE if own.normalize_rewards else 1.0
+        first = _COOLEST_START if own.normalize_rewards else 1.0
         self.log_temperature = nn.Parameter(torch.tensor(first).log())
         usual = -self.policy.head.size * (0.5 if own.batch_norm else 1.0)
         entropy = usual if own.target_entropy == "auto" else own.target_entropy
@@ -134,9 +134,9 @@ class SACModule(RLModule):
 
     def learn(self, samples: Iterator[Sample]) -> None:
         options, has_demonstrations = self.options, self.dataset.shown_rows > 0
-        if not self.num_updates:  # The critics may have been given other weights since `__init__`.
-            move_towards(self.target, self.policy.critics, 1)
         for sample in samples:
+            if not self.num_updates:
+                self._begin(sample)
             self.update(SACBatch(*sample, self.normal(*sample.actions.shape), {}), "critic")
             if self.num_updates % options.policy_delay == 0:
                 extras = {}
@@ -151,7 +151,7 @@ class SACModule(RLModule):
             next_features = policy.encoder(batch.next_observations)
             next_actions, log_probs = policy.sample(next_features, batch.noise)
         following = next_features, next_actions
-        if self.options.batch_norm:  # Both must be measured by one standard (Bhatt et al., 2024).
+        if self.options.batch_norm:  # Both must be measured by one standard (as in CrossQ).
             present = following = tuple(map(torch.cat, zip(present, following, strict=True)))  # type: ignore[assignment]
 
         with torch.no_grad():
@@ -173,9 +173,8 @@ class SACModule(RLModule):
         if self.options.ent_coef == "auto":
             total = total + self.log_temperature * (entropy - self.target_entropy)
         if "imitation" in batch.extras:
-            total = (
-                total + (batch.extras["imitation"] * policy.strays(features, batch.actions)).sum()
-            )
+            strays = policy.strays(features, batch.actions)
+            total = total + (batch.extras["imitation"] * strays).sum()
         return Loss(total, {"entropy": entropy, "ent_coef": temperature * policy.reward_scale.unit})
 
     def judge(self, values: Tensor) -> Tensor:
@@ -187,6 +186,19 @@ class SACModule(RLModule):
         if self.options.ent_coef == "auto":
             return self.log_temperature.detach().exp()
         return self.options.ent_coef / self.policy.reward_scale.unit
+
+    @torch.no_grad()
+    def _begin(self, sample: Sample) -> None:
+        """Entropy starts out worth about as much as rewards vary.
+
+        Cooler, the first gait that is found stays. Warmer, an easy task waits for it to cool.
+        """
+        move_towards(self.target, self.policy.critics, 1)  # They may have been given other weights.
+        options = self.options
+        if options.normalize_rewards and not (options.init_from or self.stream.is_cloned):
+            spread = self.policy.reward_scale(sample.rewards).std(correction=0) / options.n_steps
+            shared = self.stream.ranks.gather(float(spread))[0]
+            self.log_temperature.fill_(math.log(min(max(shared, _COOLEST_START), _WARMEST_START)))
 
     def _after_critic_update(self) -> None:
         normalize_weights(self.policy.critics)

@@ -101,17 +101,19 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
         return as_reward(0, reward), _as_ending(0, terminated)
 
     def _ask(self, name: str, rows: Any, read: Callable[[int, Any], float]) -> np.ndarray:
-        """All rows in one call, if the first such call agreed with a call for each row."""
+        """All rows in one call, once such a call has agreed with varied answers row by row."""
         method, size = self._method(name), len(rows[0])
         if self._takes_batches.get(name):
             return np.asarray(method(*rows), float).reshape(size)
         singly = np.array([read(0, method(*row)) for row in zip(*rows, strict=True)], float)
         if name not in self._takes_batches and size > 1:
-            self._takes_batches[name] = False
             with contextlib.suppress(Exception):
                 together = np.asarray(method(*rows), float).reshape(size)
-                self._takes_batches[name] = np.allclose(together, singly, 1e-4)
-                return together if self._takes_batches[name] else singly
+                if np.allclose(together, singly, 1e-4):
+                    if np.ptp(singly):
+                        self._takes_batches[name] = True
+                    return together
+            self._takes_batches[name] = False
         return singly
 
     def _method(self, name: str) -> Any:

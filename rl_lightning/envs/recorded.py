@@ -21,7 +21,7 @@ def open_dataset(name: str | os.PathLike[str]) -> Any:
     require_extra("minari", f"The dataset {name}", "minari")
     import minari
 
-    folder = Path(name).expanduser()
+    folder = Path(name).expanduser().absolute()
     try:
         if folder.is_dir():
             return minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
