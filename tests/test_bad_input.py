@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 from gymnasium import spaces
-from helpers import ALGORITHMS, cli, fit, run_command, small, small_flags
+from helpers import DISCRETE, cli, fit, run_command, small, small_flags
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
 from toy_envs import Counter
@@ -96,7 +96,7 @@ def test_flags(flags, message):
     refused("fit", *flags.split(), match=message)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISCRETE)
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

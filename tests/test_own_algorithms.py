@@ -122,7 +122,8 @@ def test_td3_learns_and_its_policy_keeps_its_class_and_arguments():
 
 
 @pytest.mark.xdist_group("builds")
-def test_several_objectives_and_their_after_step_compile_and_resume_exactly(capsys):
+def test_several_objectives_and_their_after_step_are_traced_and_resume_exactly(capsys, monkeypatch):
+    monkeypatch.setenv("CXX", "none")  # SAC's tests make such a build.
     options = dict(tau="lin_0.2", normalize_observations=False)
     stock = quiet_fit(td3(**options), callbacks=[SeesEveryStep()])
     whole = fit(td3(compile=True, **options), default_root_dir="whole")
@@ -132,7 +133,7 @@ def test_several_objectives_and_their_after_step_compile_and_resume_exactly(caps
     fit(td3(compile=True, **options), LAST)
     assert_same_run(RUN, "whole" / RUN)
     printed = capsys.readouterr().out
-    assert (printed.count("compiled acting and updates"), printed.count("eagerly")) == (3, 0)
+    assert (printed.count("traced acting and updates"), printed.count("eagerly")) == (3, 0)
 
 
 @pytest.mark.parametrize(

@@ -152,11 +152,8 @@ def test_each_kind_of_observation_is_learned(name):
     space, observations = OBSERVATIONS[name]
     answers = [[[1001], [1003]], [[1003], [1001]]]
     env = functools.partial(OneStep, space, spaces.Box(1000, 1004, (2, 1)), observations, answers)
-    rate = 1e-3 if name in ("small grid", "channels last") else 1e-2
-    options = dict(
-        train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, net_arch=[64, 64]
-    )
-    fit(small("sac", env, learning_rate={"start": rate}, ent_coef=0.005, **options))
+    options = dict(train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, ent_coef=0.002)
+    fit(small("sac", env, net_arch=[128, 128], **options))
     assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
 
 
