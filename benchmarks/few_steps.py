@@ -2,7 +2,8 @@
 
     python benchmarks/few_steps.py [scores] [solve] [hindsight] [demonstrations]
 
-Runs are kept as those of `results.py` are, and it takes the same flags.
+Runs are kept as those of `results.py` are, and it takes the same flags. The table
+`hindsight` needs `pip install highway-env gymnasium-robotics "mujoco<4"`.
 """
 
 import os
@@ -13,7 +14,17 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-from results import CONFIG_SEEDS, FEW, Row, median, number, report, solve_cells, whole_run
+from results import (
+    CONFIG_SEEDS,
+    FEW,
+    Row,
+    first_solved,
+    median,
+    number,
+    report,
+    solve_cells,
+    whole_run,
+)
 from runs import TEST_EPISODES, Run, our_job, peer_job
 from tasks import Race
 
@@ -103,6 +114,7 @@ def demonstrations_cells(row: Row, taught: list[Run], alone: list[Run]) -> dict[
             observation, reward, *ended, _ = env.step(controller(observation))
             total, is_over = total + reward, any(ended)
     means = np.mean([[score for *_, score in run.curve] for run in taught], 0)
+    halfway = (total / TEST_EPISODES + statistics.fmean(run.last for run in taught)) / 2
     return {
         "Task": row.name,
         "Controller": number(total / TEST_EPISODES),
@@ -111,6 +123,9 @@ def demonstrations_cells(row: Row, taught: list[Run], alone: list[Run]) -> dict[
         "Steps": number(median([run.steps for run in taught])),
         "End: mean (seeds)": spread([run.last for run in taught]),
         "Without, in five times the steps": spread([run.last for run in alone]) if alone else "-",
+        "Steps to half the gain: with / without": " / ".join(
+            number(first_solved(runs, halfway)[0]) for runs in (taught, alone)
+        ),
     }
 
 

@@ -51,8 +51,8 @@ class Learner:
     ) -> None:
         """Speeds up what can be, if `setting` asks for it or the workload repays the cost."""
         device = actor.policy.device
-        if all(updater.obstacle for updater in self._updaters.values()):
-            workload = workload._replace(updates=0)
+        free = sum(not updater.obstacle for updater in self._updaters.values())
+        workload = workload._replace(updates=free * workload.updates)
         method = choose_method(setting, device, workload, is_deep=actor.policy.encoder.is_deep)
         if method == "compiled" and (missing := missing_compiler()):
             say(f"There is no C++ compiler ({missing}). With one, training would be quicker.")
