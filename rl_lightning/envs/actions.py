@@ -3,16 +3,14 @@
 The parts of a `Dict` or `Tuple` action lie side by side in that array, as 32-bit floats.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts, nest, parts_of
+from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts, nest, part_at, parts_of
 
 
 def cut_into_parts(actions: Any, space: Space[Any]) -> Iterator[tuple[Space[Any], Any]]:
@@ -47,7 +45,7 @@ def join_action(action: Any, space: Space[Any], mask: np.ndarray | None) -> np.n
     parts, choices = [], []
     for path, part in parts_of(space):
         try:
-            given = functools.reduce(operator.getitem, path, action)
+            given = part_at(path, action)
             values = np.array(given, float).reshape(part.shape or ())
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"an action that does not fit {space}: {action!r:.200}.") from None

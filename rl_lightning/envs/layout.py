@@ -1,8 +1,6 @@
 """Observations of any space as a flat dictionary of arrays, the form that other code sees."""
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ from gymnasium import Space, spaces
 
 from rl_lightning.envs.contract import BadOutput
 from rl_lightning.envs.masks import MASK, as_allowed, stack_masks
-from rl_lightning.envs.spaces import Path, check_space, dotted, nest, parts_of
+from rl_lightning.envs.spaces import Path, check_space, dotted, nest, part_at, parts_of
 
 Arrays = dict[str, np.ndarray]
 """Arrays by name, each with one row for each environment or step."""
@@ -38,7 +36,7 @@ class Leaf(NamedTuple):
         return len(self.shape) == 3 or (self.dtype is np.uint8 and len(self.shape) == 4)
 
     def pick(self, observation: Any) -> Any:
-        return functools.reduce(operator.getitem, self.path, observation)
+        return part_at(self.path, observation)
 
 
 class Layout:

@@ -1,7 +1,5 @@
 """A Minari dataset as an environment that plays its episodes back, so that it is read like one."""
 
-import functools
-import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rl_lightning.envs.masks import MASK
-from rl_lightning.envs.spaces import parts_of
+from rl_lightning.envs.spaces import part_at, parts_of
 from rl_lightning.errors import OptionError, require_extra
 
 
@@ -51,7 +49,7 @@ class RecordedEnv(gymnasium.Env[Any, Any]):
         self._episode, self._step = next(self._episodes), 0
         # Many environments break their own bounds, so only data of another space are held to them.
         for path, recorded, own in self._other_bounds:
-            rows = functools.reduce(operator.getitem, path, self._episode.observations)
+            rows = part_at(path, self._episode.observations)
             if isinstance(own, spaces.Box) and ((rows < own.low) | (rows > own.high)).any():
                 raise _misfit("observation", recorded, own)
         return self._seen()

@@ -1,5 +1,7 @@
 """The Gymnasium spaces that we support, and their form as plain data."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,6 +42,11 @@ def nest(
         return as_dict(inner) if isinstance(part, spaces.Dict) else as_tuple(list(inner.values()))
 
     return arrange(space)
+
+
+def part_at(path: Path, nested: Any) -> Any:
+    """The part of a value that lies at one of its space's paths."""
+    return functools.reduce(operator.getitem, path, nested)
 
 
 def dotted(root: str, path: Path) -> str:

@@ -74,7 +74,8 @@ def _play(
     choose = getattr(controller, "act", controller)
 
     def act(inputs: Arrays) -> list[Any]:
-        newest, mask = layout.newest(inputs), layout.mask(inputs | layout.newest(inputs))
+        newest = layout.newest(inputs)
+        mask = layout.mask(inputs | newest)
         parts = [(layout.restore(leaf, newest[leaf.name]), leaf.space) for leaf in layout.leaves]
         action = choose(layout.nest([split_actions(*part)[0] for part in parts]))
         try:

@@ -1,8 +1,6 @@
 """`export`: a saved policy as a file that runs without this package."""
 
-import functools
 import logging
-import operator
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from rl_lightning.envs.actions import cut_into_parts
 from rl_lightning.envs.layers import is_stock
 from rl_lightning.envs.layout import MEMORY
 from rl_lightning.envs.masks import MASK
-from rl_lightning.envs.spaces import NESTED_SPACES, dotted, nest, parts_of
+from rl_lightning.envs.spaces import NESTED_SPACES, dotted, nest, part_at, parts_of
 from rl_lightning.errors import OptionError, require_extra
 from rl_lightning.policies.policy import Policy
 from rl_lightning.reports.output import PathLike, checked_path, staged
@@ -87,7 +85,7 @@ def export(
     named = {name: inputs[name] for name in (MASK, MEMORY) if name in inputs}
     actions, *memory = greedy(observation, **named)
     outputs = {
-        dotted("action", path): functools.reduce(operator.getitem, path, actions)
+        dotted("action", path): part_at(path, actions)
         for path, _ in parts_of(policy.spec.action_space)
     } | dict(zip(["next_memory"], memory, strict=False))
 
