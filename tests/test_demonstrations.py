@@ -32,7 +32,7 @@ from minari.data_collector import EpisodeBuffer
 from td3 import TD3Module
 from toy_envs import Console, Counter, Lamp, Masked, Recall
 
-from rl_lightning import PPOModule
+from rl_lightning import PPOModule, load_policy
 from rl_lightning.errors import CheckpointError, EnvError, OptionError
 
 QUICK = dict(cloning_steps=200, demonstration_episodes=10, total_timesteps=1, eval_freq=0)
@@ -314,6 +314,17 @@ def test_a_named_controller_gives_the_same_run_and_stays_out_of_the_best_checkpo
     assert_same(saved()["state_dict"], module.state_dict())
     assert saved()["hyper_parameters"]["demonstrations"] == name
     cli("test", "--ckpt_path", BEST)  # It needs no --trust.
+
+
+class Steady:
+    def __init__(self, action):
+        self.act = lambda _: action
+
+
+def test_a_flag_names_a_controllers_class_and_its_arguments():
+    given = "{class_path: 'test_demonstrations:Steady', init_args: {action: 1}}"
+    cli("fit", *small_flags("dqn", demonstrations=given, **QUICK))
+    assert load_policy(LAST).act([0, 0, 0, 0]) == 1
 
 
 def test_a_vector_environment_serves_a_controller():

@@ -134,7 +134,8 @@ def gather_settings(arguments: Sequence[str], *, has_default: bool) -> Settings:
         settings.apply_file(name)
     for key, text in flags:
         if key != "config":
-            is_text = key.rpartition(".")[2] in _TEXT_FLAGS and text != "null"
+            is_data = text == "null" or (text.startswith("{") and "class_path" in text)
+            is_text = key.rpartition(".")[2] in _TEXT_FLAGS and not is_data
             settings.apply(key, text if is_text else parse_yaml(text, f"--{key}"))
     return settings
 
