@@ -15,7 +15,6 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from results import (
-    CONFIG_SEEDS,
     FEW,
     Row,
     first_solved,
@@ -31,7 +30,8 @@ from tasks import Race
 from rl_lightning.user_code import import_object
 
 EXAMPLES = str(Path(__file__).parents[1] / "examples")
-SEEDS = CONFIG_SEEDS[:FEW]
+MANY_SEEDS = range(8001, 8011)  # Choose new ones after revising the defaults in their light.
+SEEDS = MANY_SEEDS[:FEW]
 
 TARGETS = {"sac/halfcheetah": 8593, "sac/hopper": 2160, "sac/walker2d": 2470, "sac/ant": 3532}
 """Published for textbook SAC after 300,000 steps."""
@@ -65,7 +65,7 @@ def rows_of(table: str) -> Iterator[Row]:
     elif table == "solve":
         for config, (env, threshold, steps, zoo) in RACES.items():
             task = dict(algorithm="SAC", env=env, steps=steps, threshold=threshold, **zoo)
-            ours = [our_job(config, seed) for seed in CONFIG_SEEDS]
+            ours = [our_job(config, seed) for seed in MANY_SEEDS]
             yield Row(config, ours, [peer_job(seed, **task) for seed in SEEDS], threshold)
     elif table == "hindsight":
         for config in GOAL_TASKS:

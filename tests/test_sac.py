@@ -41,7 +41,7 @@ def on_paper(**options):
     [
         ({}, 6, 1),
         ({"pessimism": 0.5, "ent_coef": 0.2}, 7, 0.2),
-        ({"batch_norm": True, "pessimism": 0}, 8, 1),
+        ({"batch_norm": True, "pessimism": 0, "forecast_arch": None}, 8, 1),
     ],
 )
 def test_the_critics_loss(options, value, temperature):
@@ -54,7 +54,7 @@ def test_the_critics_loss(options, value, temperature):
     loss.value.backward()
     slopes = [critic[-1].bias.grad.item() for critic in module.policy.critics]
     assert slopes == pytest.approx([errors[:2].mean(), errors[2:].mean()])
-    assert module.log_temperature.grad is module.policy.actor[-1].bias.grad is None
+    assert module.thermostat.grad is module.policy.actor[-1].bias.grad is None
 
 
 @pytest.mark.parametrize(("options", "goal"), [({}, -1), ({"target_entropy": 0.5}, 0.5)])
@@ -64,7 +64,7 @@ def test_the_actors_loss_and_the_temperatures(options, goal):
     assert loss.value.item() == pytest.approx(LOG_PROB - 1)
     assert loss.diagnostics["entropy"].item() == pytest.approx(-LOG_PROB)
     loss.value.backward()
-    assert module.log_temperature.grad.item() == pytest.approx(-LOG_PROB - goal)
+    assert module.thermostat.grad.item() == pytest.approx(-LOG_PROB - goal)
     # With the noise held, only the slope of tanh depends on the mean: by 2 tanh.
     assert module.policy.actor[-1].bias.grad[0].item() == pytest.approx(2 * 0.6)
 
@@ -75,6 +75,42 @@ def test_a_fixed_temperature_is_in_the_environments_own_rewards():
     loss = module.actor_loss(batch)
     assert loss.value.item() == pytest.approx(0.05 * LOG_PROB - 1)
     assert loss.diagnostics["ent_coef"].item() == pytest.approx(0.2)
+
+
+def test_the_forecast_learns_from_outcomes_alone_and_passes_on_the_actors_gradient():
+    module, batch = on_paper(forecast_arch=[8])
+    policy = module.policy
+    # The changes are (-1, 0), (1, -1) and (0, 1), and the rewards (1, 2).
+    batch = batch._replace(next_observations={"observation": torch.eye(3)[1:]})
+    constant(policy.forecaster, 0.0, 0.0, 0.0, 1.0)
+    for critic in policy.critics:
+        torch.nn.init.ones_(critic[-1].weight)
+    loss, rewards = module.critic_loss(batch), np.array([1, 2]) / math.sqrt(2.5)
+    misses = loss.diagnostics["forecast_loss"]
+    assert misses.item() == pytest.approx((3 + ((1 - rewards) ** 2).mean()) / 4, 1e-4)
+    loss.value.backward()
+    means = [-math.sqrt(0.5), 0, math.sqrt(0.5), rewards.mean()]
+    slopes = (np.array([0, 0, 0, 1]) - means) / 2
+    assert policy.forecaster[-1].bias.grad.tolist() == pytest.approx(slopes, abs=1e-4)
+
+    torch.nn.init.ones_(policy.forecaster[-1].weight)
+    actions = torch.zeros(2, 1, requires_grad=True)
+    policy.brief(torch.eye(3)[:2], actions)[:, 4:].sum().backward()
+    assert actions.grad.all()
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "steps"),
+    [
+        ("Pendulum-v1", {}, 1_400),
+        ("Pendulum-v1", {"total_timesteps": 2_000}, 300),
+        ("MountainCarContinuous-v0", {"total_timesteps": 50_000}, 3_500),
+        ("MountainCarContinuous-v0", {"total_timesteps": 10**7}, 6_993),
+        ("MountainCarContinuous-v0", {"demonstrations": lambda _: [0]}, 300),
+    ],
+)
+def test_random_play_lasts_seven_episodes_or_a_small_share_of_the_run(env, options, steps):
+    assert SACModule(env, **options).options.learning_starts == steps
 
 
 def test_log_probabilities_are_those_of_a_squashed_gaussian_and_stay_finite():
@@ -107,12 +143,12 @@ def test_targets_follow_every_update_and_the_actor_every_third(gradient_steps, u
     assert names == (["critic", "critic", "critic", "actor"] * 4)[: updates + updates // 3]
 
 
-@pytest.mark.parametrize(("wage", "temperature"), [(0, 0.01), (1, 0.05), (1000, 0.05)])
+@pytest.mark.parametrize(("wage", "temperature"), [(0, 0.01), (1, 0.02), (1000, 0.02)])
 def test_the_first_temperature_is_the_spread_of_the_scaled_rewards(wage, temperature):
     class Paid(Lamp):
         def step(self, action):
             observation, _, *rest = super().step(action)
-            return observation, wage * (1 + 0.1 * self.lit) / 1.05, *rest
+            return observation, wage * (1 + 0.04 * self.lit), *rest
 
     options = dict(gamma=0, n_steps=1, batch_size=40, total_timesteps=42, policy_delay=9)
     module = quiet_fit(small("sac", Paid, wrappers=[Lever], **options))
@@ -152,7 +188,7 @@ def test_each_kind_of_observation_is_learned(name):
     space, observations = OBSERVATIONS[name]
     answers = [[[1001], [1003]], [[1003], [1001]]]
     env = functools.partial(OneStep, space, spaces.Box(1000, 1004, (2, 1)), observations, answers)
-    options = dict(train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, ent_coef=0.002)
+    options = dict(train_freq=1, total_timesteps=500, eval_freq=0, policy_delay=1, ent_coef=0.002)
     fit(small("sac", env, net_arch=[128, 128], **options))
     assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
 

@@ -82,7 +82,7 @@ class DQNOptions(ReplayOptions):
     n_quantiles: Annotated[Count, Field(ge=2, le=1000)] = 32
     """How many."""
 
-    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
+    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
         usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
         return usual if has_only_large_images(layout) else {}
 

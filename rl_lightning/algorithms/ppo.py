@@ -72,7 +72,7 @@ class PPOOptions(Options):
     sequence_length: Count = 16
     """How many steps back through that memory gradients flow."""
 
-    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
+    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
         # A bold policy that trusts its critic learns soon but settles early.
         patient = dict(gae_lambda=0.95, n_steps=128)
         if has_only_large_images(layout):

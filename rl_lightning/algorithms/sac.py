@@ -27,11 +27,12 @@ from rl_lightning.training.options import Count, Rate, Share, Sizes, Steps, or_a
 from rl_lightning.updates.objective import Objective, move_towards
 from rl_lightning.updates.schedules import Schedule
 
-_COOLEST_START, _WARMEST_START = 0.01, 0.1  # Temperatures, beside returns of about 1.
+_COOLEST_START, _WARMEST_START = 0.01, 0.03  # Temperatures, beside returns of about 1.
+_TEMPERATURE_PACE = 0.15  # Of the high rate that suits BatchNorm. Quicker, exploring ends too soon.
 
 
 class SACOptions(ReplayOptions):
-    fixed_on_resume = (*ReplayOptions.fixed_on_resume, "batch_norm")
+    fixed_on_resume = (*ReplayOptions.fixed_on_resume, "batch_norm", "forecast_arch")
     search_space: ClassVar = {
         "learning_rate.start": {"low": 3e-4, "high": 5e-3, "log": True},
         "gamma": [0.95, 0.98, 0.99, 0.995],
@@ -45,12 +46,13 @@ class SACOptions(ReplayOptions):
     max_grad_norm: PositiveFloat | None = None
     net_arch: Sizes | None = Field([128, 128])
     buffer_size: Count = 1_000_000
+    batch_size: Count = 64
     learning_starts: Steps = 300
     train_freq: Count = 1
     gradient_steps: UpdateCount = -1
     imitation_half_life: Count = 2_500
 
-    tau: Annotated[Share, Field(gt=0)] = 0.01
+    tau: Annotated[Share, Field(gt=0)] = 0.03
     """How far each update moves the target critics."""
     ent_coef: Annotated[Literal["auto"] | float, or_auto(NonNegativeFloat)] = "auto"
     """The temperature: what entropy is worth in the environment's own rewards. auto learns it."""
@@ -63,13 +65,22 @@ class SACOptions(ReplayOptions):
     """BatchNorm in the critics, in place of `layer_norm`."""
     pessimism: Share = 0.5
     """From 0 (trust the mean of the two critics) to 1 (the lower one). 1 without `batch_norm`."""
+    forecast_arch: Sizes | None = Field([96, 96])
+    """Hidden sizes of a network that tells the critics what an action leads to. `null` leaves it
+    out, as is the default without `batch_norm`."""
 
-    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
+    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
+        # With less random play, an early accident, such as a fall, can become the only gait.
+        random_play = 7 * min(time_limit or 1_000, 1_000, self.total_timesteps // 100)
+        own = {} if self.init_from else {"learning_starts": max(random_play, 300)}
+        plain = dict(own, batch_norm=False, pessimism=1.0, forecast_arch=None, tau=0.01)
         if any(leaf.is_image for leaf in layout.leaves):
             # Under BatchNorm, a CNN's many features drown out the action.
-            plain = dict(batch_norm=False, pessimism=1.0, learning_rate=3e-4)
-            return dict(plain, batch_size=64, buffer_size=100_000)
-        return {} if self.batch_norm else {"pessimism": 1.0}
+            return dict(plain, learning_rate=3e-4, buffer_size=100_000)
+        return own if self.batch_norm else plain
+
+    def defaults_for_a_clone(self) -> dict[str, Any]:
+        return {"learning_starts": 300}
 
 
 class SACBatch(NamedTuple):
@@ -98,8 +109,9 @@ class SACModule(RLModule):
         super().__init__(env, **options)
         own = self.options
         self.target = copy.deepcopy(self.policy.critics).requires_grad_(False)
+        self._pace = _TEMPERATURE_PACE if own.batch_norm else 1.0
         first = _COOLEST_START if own.normalize_rewards else 1.0
-        self.log_temperature = nn.Parameter(torch.tensor(first).log())
+        self.thermostat = nn.Parameter(torch.tensor(math.log(first) / self._pace))
         usual = -self.policy.head.size * (0.5 if own.batch_norm else 1.0)
         entropy = usual if own.target_entropy == "auto" else own.target_entropy
         if entropy >= (most := self.policy.head.size * math.log(2)):
@@ -118,17 +130,18 @@ class SACModule(RLModule):
                     f"SAC squashes actions into their bounds, which {part} lacks. Give the action "
                     "space the range that makes sense, or use PPOModule."
                 )
-        return SoftActorCritic(dataclasses.replace(spec, batch_norm=self.options.batch_norm))
+        own = {name: getattr(self.options, name) for name in ("batch_norm", "forecast_arch")}
+        return SoftActorCritic(dataclasses.replace(spec, **own))
 
     def train_dataloader(self) -> ReplayDataset:
         return self.options.dataset(self.stream)
 
     def objectives(self) -> dict[str, Objective]:
         policy = self.policy
-        critics = [*policy.encoder.parameters(), *policy.critics.parameters()]
-        actor = [*policy.actor.parameters(), self.log_temperature]
+        critics = nn.ModuleList([policy.encoder, policy.critics, policy.forecaster]).parameters()
+        actor = [*policy.actor.parameters(), self.thermostat]
         return {
-            "critic": Objective(self.critic_loss, critics, self._after_critic_update),
+            "critic": Objective(self.critic_loss, list(critics), self._after_critic_update),
             "actor": Objective(self.actor_loss, actor, lambda: normalize_weights(policy.actor)),
         }
 
@@ -146,21 +159,24 @@ class SACModule(RLModule):
 
     def critic_loss(self, batch: SACBatch) -> Loss:
         policy, rows = self.policy, len(batch.rewards)
-        present = policy.encoder(batch.observations), batch.actions
+        features, rewards = policy.encoder(batch.observations), policy.reward_scale(batch.rewards)
         with torch.no_grad():
             next_features = policy.encoder(batch.next_observations)
             next_actions, log_probs = policy.sample(next_features, batch.noise)
-        following = next_features, next_actions
+            following = policy.brief(next_features, next_actions)
+        present, misses = policy.brief_and_check(features, batch.actions, rewards, next_features)
         if self.options.batch_norm:  # Both must be measured by one standard (as in CrossQ).
-            present = following = tuple(map(torch.cat, zip(present, following, strict=True)))  # type: ignore[assignment]
+            present = following = torch.cat([present, following])
 
         with torch.no_grad():
-            next_values = self.judge(self.target(*following, learning=True)[:, -rows:])
-            soft_values = next_values - self.temperature() * log_probs
-            targets = policy.reward_scale(batch.rewards) + batch.discounts * soft_values
-        values = policy.critics(*present, learning=True)[:, :rows]
-        q_value = values.detach().mean() * policy.reward_scale.unit
-        return Loss((values - targets).square().mean(), {"q_value": q_value})
+            next_values = self.judge(self.target(following, learning=True)[:, -rows:])
+            targets = rewards + batch.discounts * (next_values - self.temperature() * log_probs)
+        values = policy.critics(present, learning=True)[:, :rows]
+        total = (values - targets).square().mean()
+        diagnostics = {"q_value": values.detach().mean() * policy.reward_scale.unit}
+        if misses is None:
+            return Loss(total, diagnostics)
+        return Loss(total + misses, diagnostics | {"value_loss": total, "forecast_loss": misses})
 
     def actor_loss(self, batch: SACBatch) -> Loss:
         """With the temperature's own loss, since neither gives the other's weights a gradient."""
@@ -168,10 +184,11 @@ class SACModule(RLModule):
         with torch.no_grad():
             features = policy.encoder(batch.observations)
         actions, log_probs = policy.sample(features, batch.noise)
-        total = (temperature * log_probs - self.judge(policy.critics(features, actions))).mean()
+        values = self.judge(policy.critics(policy.brief(features, actions)))
+        total = (temperature * log_probs - values).mean()
         entropy = -log_probs.detach().mean()
         if self.options.ent_coef == "auto":
-            total = total + self.log_temperature * (entropy - self.target_entropy)
+            total = total + self._pace * self.thermostat * (entropy - self.target_entropy)
         if "imitation" in batch.extras:
             strays = policy.strays(features, batch.actions)
             total = total + (batch.extras["imitation"] * strays).sum()
@@ -184,7 +201,7 @@ class SACModule(RLModule):
     def temperature(self) -> Tensor:
         """In scaled rewards."""
         if self.options.ent_coef == "auto":
-            return self.log_temperature.detach().exp()
+            return (self._pace * self.thermostat.detach()).exp()
         return self.options.ent_coef / self.policy.reward_scale.unit
 
     @torch.no_grad()
@@ -198,7 +215,8 @@ class SACModule(RLModule):
         if options.normalize_rewards and not (options.init_from or self.stream.is_cloned):
             spread = self.policy.reward_scale(sample.rewards).std(correction=0) / options.n_steps
             shared = self.stream.ranks.gather(float(spread))[0]
-            self.log_temperature.fill_(math.log(min(max(shared, _COOLEST_START), _WARMEST_START)))
+            first = min(max(shared, _COOLEST_START), _WARMEST_START)
+            self.thermostat.fill_(math.log(first) / self._pace)
 
     def _after_critic_update(self) -> None:
         normalize_weights(self.policy.critics)

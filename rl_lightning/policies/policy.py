@@ -64,6 +64,7 @@ class PolicySpec:
     sequence_length: int = 1
     # For SAC's critics:
     batch_norm: bool = False
+    forecast_arch: list[int] | None = None
 
     def to_data(self) -> dict[str, Any]:
         return {

@@ -14,18 +14,18 @@ from rl_lightning.policies.policy import Choice, Example, Policy, PolicySpec
 _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
 _SHIFT = math.log(-_LOWEST_LOG_STD / _HIGHEST_LOG_STD)  # An output of 0 gives a deviation of 1.
 _CLONED_LOG_STD = -1.5
+_FAINTEST_CHANGE = 1e-3
 _EDGE = 0.98  # Nearer to 1, tanh is too flat to learn its way back.
 
 
 class TwinCritics(nn.ModuleList):
-    def forward(self, features: Tensor, actions: Tensor, *, learning: bool = False) -> Tensor:
-        """Q-values `[2, rows]`, in scaled rewards.
+    def forward(self, briefs: Tensor, *, learning: bool = False) -> Tensor:
+        """Q-values `[2, rows]`, in scaled rewards, given what `SoftActorCritic.brief` makes.
 
         In `learning`, BatchNorm goes by these rows. Otherwise it goes by its running statistics,
         so that raising the value of every action in a batch does not cancel out.
         """
-        pairs = torch.cat([features, actions], 1)
-        return torch.stack([_through(critic, pairs, learning)[:, 0].float() for critic in self])
+        return torch.stack([_through(critic, briefs, learning)[:, 0].float() for critic in self])
 
 
 class SoftActorCritic(Policy):
@@ -36,11 +36,15 @@ class SoftActorCritic(Policy):
         self.head.requires_grad_(False)  # The actor gives the spread, for each observation.
         features, actions, hidden = self.encoder.size, self.head.size, self.hidden_sizes
         self.actor = mlp([features, *hidden, 2 * actions], spec.activation, spec.layer_norm)
+        brief, self.forecaster = features + actions, nn.Sequential()
+        if spec.forecast_arch is not None:
+            self.forecaster = mlp([brief, *spec.forecast_arch, features + 1], "silu", False)
+            brief += features + 1
         self.critics = TwinCritics(
-            mlp([features + actions, *hidden, 1], spec.activation, spec.layer_norm, spec.batch_norm)
+            mlp([brief, *hidden, 1], spec.activation, spec.layer_norm, spec.batch_norm)
             for _ in range(2)
         )
-        for network in (self.actor, *self.critics):
+        for network in filter(len, (self.actor, self.forecaster, *self.critics)):
             for weight in network[-1].parameters():
                 weight.data *= 0.1
 
@@ -57,15 +61,35 @@ class SoftActorCritic(Policy):
         log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
         return unsquashed.tanh(), (gaussian - log_slope).sum(1)
 
+    def brief(self, features: Tensor, actions: Tensor) -> Tensor:
+        """What the critics are told: these, and a forecast of where they lead (after TD7)."""
+        pairs = torch.cat([features, actions], 1)
+        return torch.cat([pairs, self.forecaster(pairs)], 1) if self.forecaster else pairs
+
+    def brief_and_check(
+        self, features: Tensor, actions: Tensor, rewards: Tensor, next_features: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """`brief`, and the forecast's loss. That loss trains the forecaster, and nothing else does.
+
+        It foretells each feature's change and the reward, in units of their size in these rows.
+        """
+        pairs = torch.cat([features, actions], 1)
+        if not self.forecaster:
+            return pairs, None
+        forecast = self.forecaster(pairs.detach())
+        outcomes = torch.cat([next_features - features, rewards[:, None]], 1).detach().float()
+        outcomes = outcomes * (outcomes.square().mean(0) + _FAINTEST_CHANGE**2).rsqrt()
+        return torch.cat([pairs, forecast.detach()], 1), (forecast - outcomes).square().mean()
+
     def values(self, inputs: Tensors) -> Tensor:
         """The critics' mean Q-value of each row's greedy action, in scaled rewards."""
         features = self.encoder(inputs)
         actions, _ = self.sample(features, features.new_zeros(()))
-        return self.critics(features, actions).mean(0)
+        return self.critics(self.brief(features, actions)).mean(0)
 
     def imitation_loss(self, shown: Example) -> Tensor:
         features = self.encoder(shown.observations)
-        values = self.critics(features, shown.actions, learning=True)
+        values = self.critics(self.brief(features, shown.actions), learning=True)
         return (
             self.strays(features, shown.actions).mean() + (values - shown.returns).square().mean()
         )

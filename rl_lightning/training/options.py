@@ -241,7 +241,7 @@ class Options(pydantic.BaseModel):
             )
         return self
 
-    def suited_defaults(self, layout: Layout) -> dict[str, Any]:
+    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
         """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
         return {}
 

@@ -1,5 +1,6 @@
 """A gradient step for plain Adam on one device, in a few calls, and in a form to compile."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -115,6 +116,20 @@ class FlatStep:
         """Stand-ins for the weights, given stand-ins for `state`."""
         pieces = (each for group, own in self._shares(state) for each in group.pieces_of(own[0]))
         return [piece.detach().requires_grad_() for piece in pieces]
+
+    @contextlib.contextmanager
+    def lending(self, state: Sequence[Tensor], *, apart: bool) -> Iterator[list[Tensor]]:
+        """Stand-ins that may be written to.
+
+        In a build, each write to a view would be a slow pass over all the weights. So there they
+        are copies `apart`, and go back together.
+        """
+        views = self.weights_over(state)
+        weights = [each.detach().clone().requires_grad_() for each in views] if apart else views
+        yield weights
+        rest = iter(weights)
+        for group, own in self._shares(state) if apart else ():
+            own[0].copy_(torch.cat([next(rest).detach().reshape(-1) for _ in group.weights]))
 
     def __call__(
         self, loss: Loss, weights: list[Tensor], state: Sequence[Tensor], *, fused: bool = True

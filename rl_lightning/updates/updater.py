@@ -139,10 +139,10 @@ class Updater:
             self._names, outputs = report_of(loss)
             flat(loss, weights, state, fused=fused)
             if self._objective.after is not None:
-                weights = flat.weights_over(state)
-                replay.stand_ins.update(zip(map(id, flat.weights), weights, strict=True))
-            with replay:
-                self._after()
+                with flat.lending(state, apart=not fused) as weights:
+                    replay.stand_ins.update(zip(map(id, flat.weights), weights, strict=True))
+                    with replay:
+                        self._after()
             return outputs
 
         def settings() -> object:
