@@ -28,3 +28,12 @@ def lander(observation: np.ndarray) -> int:
     if main > max(abs(side), 0.5):
         return 2
     return 0 if abs(side) < 0.9 else 3 if side > 0 else 1
+
+
+def pendulum(observation: np.ndarray) -> list[float]:
+    """Swings up on half the torque that it has, and catches the pole late."""
+    cos, sin, spin = observation
+    if cos > 0.9:
+        return [float(np.clip(-10 * sin - 2 * spin, -2, 2))]
+    shortfall = 15 * (1 - cos) - spin**2 / 2
+    return [float(np.clip(shortfall * spin, -1, 1))]

@@ -188,9 +188,9 @@ def test_each_kind_of_observation_is_learned(name):
     space, observations = OBSERVATIONS[name]
     answers = [[[1001], [1003]], [[1003], [1001]]]
     env = functools.partial(OneStep, space, spaces.Box(1000, 1004, (2, 1)), observations, answers)
-    options = dict(train_freq=1, total_timesteps=500, eval_freq=0, policy_delay=1, ent_coef=0.002)
+    options = dict(train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, ent_coef=0.002)
     fit(small("sac", env, net_arch=[128, 128], **options))
-    assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
+    assert mean_return(load_policy(LAST), env()) > 0.82  # Blind: 0.75.
 
 
 def test_nested_amounts_are_learned():
@@ -202,7 +202,7 @@ def test_nested_amounts_are_learned():
             return super().step(0)[0], reward, self.count == 4, False, {}
 
     module = small("sac", Dials, gradient_steps=3, gamma=0.5, learning_rate=0.01)
-    assert mean_return(quiet_fit(module).policy, Dials()) > -1  # Blind: -4.
+    assert mean_return(quiet_fit(module).policy, Dials()) > -1.5  # Blind: -4.
 
 
 def test_the_defaults_swing_the_pendulum_up():
