@@ -7,9 +7,9 @@ BIN := .venv/bin
 train: .venv/installed
 	$(BIN)/python -m rl_lightning fit
 
-test: .venv-lowest/installed lint
+test: .venv/installed .venv-lowest/installed
+	$(MAKE) --jobs 2 --output-sync lint test-lowest
 	$(BIN)/pytest --numprocesses 2
-	$(MAKE) test-lowest
 
 # Old libraries use what their newer dependencies deprecate.
 test-lowest: .venv-lowest/installed

@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from helpers import SWITCHES, fit, small
+from helpers import LAST, SWITCHES, StopAt, fit, small
 from toy_envs import ByRank
 
 from rl_lightning import Loss, PPOModule
@@ -24,6 +24,7 @@ class RankOneStops(PPOModule):
         self.trainer.should_stop = self.global_rank == 1
 
 
+TWO_NODES = dict(strategy="ddp", devices=1, num_nodes=2)
 ONE_UPDATE = dict(total_timesteps=1, n_epochs=1, batch_size=None, max_grad_norm=None)
 CASES = {
     "dqn": ("dqn", dict(normalize_observations=True, normalize_rewards=True)),
@@ -48,7 +49,7 @@ for name, (algorithm, options) in CASES.items():
     module = small(algorithm, make, **options)
     _ = module.env_source.habits
     envs.clear()  # They were only inspected.
-    fit(module, strategy="ddp", devices=1, num_nodes=2, default_root_dir=name)
+    fit(module, **TWO_NODES, default_root_dir=name)
     moments = [
         state["exp_avg"].flatten()[0] for state in module.trainer.optimizers[0].state.values()
     ]
@@ -60,4 +61,8 @@ for name, (algorithm, options) in CASES.items():
             "first moment": moments[0] if moments else None,
         },
     }
+
+# Its ranks collect unequal numbers of rows.
+fit(small("reinforce", ByRank), callbacks=[StopAt(200)], **TWO_NODES)
+fit(small("reinforce", ByRank), LAST, **TWO_NODES)
 torch.save(results, f"rank{module.global_rank}.pt")

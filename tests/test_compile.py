@@ -60,9 +60,9 @@ CASES = {
         "dqn",
         "Taxi-v4",
         # A round's second batch is a view at an odd offset.
-        dict(layer_norm=True, normalize_rewards=True, tau=0.5, gradient_steps=2, batch_size=13),
+        dict(layer_norm=True, normalize_rewards=True, tau=0.5, gradient_steps=2, batch_size=13,
+             **SWITCHES, n_quantiles=4),
     ),
-    "rainbow": ("dqn", Recall, dict(**SWITCHES, n_quantiles=4, frame_stack=2)),
     "ppo": (
         "ppo",
         "Pendulum-v1",
@@ -194,7 +194,9 @@ def test_the_key_of_a_build_covers_the_source_of_every_rewrite(monkeypatch):
     assert len(keys) == len(files) + 1
 
 
-def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys):
+def test_a_number_that_changes_is_not_frozen_into_the_loss(capsys, monkeypatch):
+    monkeypatch.setenv("CXX", "none")  # A trace would freeze it just as a build would.
+
     class Anneal(Callback):
         def on_train_batch_start(self, _, module, *__):
             module.penalty = 0.5 if module.num_timesteps < 100 else 500.0

@@ -122,11 +122,12 @@ def test_quantiles_learn_the_spread_of_the_return():
     assert learned.tolist() == pytest.approx([0, 0, 10, 10], abs=1.2)
 
 
-MIXES = [mix for size in range(7) for mix in itertools.combinations(SWITCHES, size)]
+# Half of all mixes. Any five switches are still set in every way.
+MIXES = [mix for size in (0, 2, 4, 6) for mix in itertools.combinations(SWITCHES, size)]
 
 
 @pytest.mark.parametrize("mix", MIXES, ids="+".join)
-def test_every_mix_learns_with_masks(mix):
+def test_each_mix_learns_with_masks(mix):
     options = dict(
         gamma=0.1, train_freq=2, n_quantiles=4, eval_freq=600, net_arch=[], buffer_size=600
     )

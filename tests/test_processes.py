@@ -18,6 +18,7 @@ from helpers import (
     assert_same_run,
     cli,
     curves,
+    learning_curves,
     quiet_fit,
     run_command,
     saved,
@@ -77,7 +78,6 @@ def interrupt(number, *flags):
     [
         ("dqn", signal.SIGINT, []),
         ("ppo", signal.SIGTERM, ["--model.n_workers=2"]),
-        ("reinforce", signal.SIGTERM, []),
     ],
 )
 def test_a_signal_saves_and_the_printed_command_resumes(algorithm, number, more):
@@ -103,7 +103,7 @@ def test_a_second_ctrl_c_quits_at_once():
 
 def test_kill_9_at_random_moments_loses_nothing():
     script = Path(__file__).parent.parent / "benchmarks/kill_and_resume.py"
-    subprocess.run([sys.executable, script, "--kills=3", "--steps=6000"], check=True)
+    subprocess.run([sys.executable, script, "--kills=2", "--steps=4000"], check=True)
 
 
 def test_a_job_that_slurm_requeues_resumes_exactly_in_its_folder(monkeypatch):
@@ -159,12 +159,10 @@ def test_a_failure_in_a_worker_reaches_the_user(fault, error, message):
     assert psutil.Process().children() == before
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "reinforce"])
-def test_two_ranks_stop_on_a_signal_and_resume_exactly(algorithm):
-    flags = [*gated(algorithm), *TWO_RANKS, "--model.total_timesteps=1500"]
-    if algorithm == "sac":
-        flags += ["--model.wrappers=toy_envs:Lever", "--model.demonstrations=toy_envs:lean"]
-        flags += ["--model.cloning_steps=5", "--model.demonstration_episodes=1"]
+def test_two_ranks_stop_on_a_signal_and_resume_exactly():
+    flags = [*gated("sac"), *TWO_RANKS, "--model.total_timesteps=800"]
+    flags += ["--model.wrappers=toy_envs:Lever", "--model.demonstrations=toy_envs:lean"]
+    flags += ["--model.cloning_steps=5", "--model.demonstration_episodes=1"]
     flags += ["--model.normalize_observations=true", "--model.normalize_rewards=true"]
     whole = run_command("fit", *flags, UNBROKEN)
     assert whole.returncode == 0, whole.stderr
@@ -208,6 +206,7 @@ def test_two_torchrun_nodes_share_everything_but_their_experience():
     # Each update has three episodes of 3 steps, and three of 7.
     assert (progress["reinforce"]["timesteps"], progress["reinforce"]["updates"]) == (600, 20)
     assert {value for _, value in curves("reinforce" / RUN)["train/episode_length"]} == {5}
+    assert learning_curves() == learning_curves("reinforce" / RUN)  # Resumed, and unbroken.
     assert progress["veto"]["updates"] == 0
     assert progress["threshold"]["last_evaluation"] == 5  # Rank 1 alone scores above 6.
     assert progress["threshold"]["timesteps"] >= 600

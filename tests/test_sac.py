@@ -205,8 +205,9 @@ def test_nested_amounts_are_learned():
     assert mean_return(quiet_fit(module).policy, Dials()) > -1.5  # Blind: -4.
 
 
-def test_the_defaults_swing_the_pendulum_up():
-    module = quiet_fit(SACModule(total_timesteps=2500, compile=False, eval_freq=0))
+def test_the_defaults_swing_the_pendulum_up(monkeypatch):
+    monkeypatch.setenv("CXX", "none")  # A trace is quick, and needs no build.
+    module = quiet_fit(SACModule(total_timesteps=2500, eval_freq=0))
     assert mean_return(module.policy, "Pendulum-v1") > -250
 
 

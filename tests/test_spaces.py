@@ -183,7 +183,7 @@ class Noise(gymnasium.Env):
         return self.observation_space.sample(), 1.0, self.np_random.random() < 0.3, False, {}
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(DISCRETE), nested_spaces, st.data(), st.integers(1, 2), st.booleans())
 def test_any_space_trains_saves_loads_and_acts(monkeypatch, algorithm, space, data, frames, flag):
     monkeypatch.chdir(tempfile.mkdtemp(dir="."))

@@ -49,8 +49,11 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._takes_batches: dict[str, bool] = {}
         self._any_goal = _seeded(env.observation_space[DESIRED])
         self._doubt: int | None = 0
-        for name in (_REWARD, _TERMINATED):
-            user_code.check_call(self._method(name), f"{ACHIEVED}, {DESIRED} and info", 0, 0, {})
+        self._methods = {
+            name: getattr(_owner_of(name, env), name, _never) for name in (_REWARD, _TERMINATED)
+        }
+        for method in self._methods.values():
+            user_code.check_call(method, f"{ACHIEVED}, {DESIRED} and info", 0, 0, {})
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
@@ -97,12 +100,12 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
             )
 
     def _judge_one(self, *row: Any) -> tuple[float, bool]:
-        reward, terminated = (self._method(name)(*row) for name in (_REWARD, _TERMINATED))
+        reward, terminated = (method(*row) for method in self._methods.values())
         return as_reward(0, reward), _as_ending(0, terminated)
 
     def _ask(self, name: str, rows: Any, read: Callable[[int, Any], float]) -> np.ndarray:
         """All rows in one call, once such a call has agreed with varied answers row by row."""
-        method, size = self._method(name), len(rows[0])
+        method, size = self._methods[name], len(rows[0])
         if self._takes_batches.get(name):
             return np.asarray(method(*rows), float).reshape(size)
         singly = np.array([read(0, method(*row)) for row in zip(*rows, strict=True)], float)
@@ -115,10 +118,6 @@ class Judge(gymnasium.Wrapper[Any, Any, Any, Any]):
                     return together
             self._takes_batches[name] = False
         return singly
-
-    def _method(self, name: str) -> Any:
-        owner = _owner_of(name, self.env)
-        return getattr(owner, name) if owner is not None else lambda *_: False
 
 
 class _Watched(dict[str, Any]):
@@ -151,6 +150,10 @@ def require_goal_environment(env: Any) -> None:
     if problem := _why_no_goal_environment(env):
         name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         raise EnvError(f"hindsight needs a goal environment, but {name} {problem}.")
+
+
+def _never(*_: Any) -> bool:
+    return False
 
 
 def _as_ending(index: int, flag: Any) -> bool:
