@@ -30,7 +30,7 @@ from tasks import Race
 from rl_lightning.user_code import import_object
 
 EXAMPLES = str(Path(__file__).parents[1] / "examples")
-MANY_SEEDS = range(8001, 8011)  # Choose new ones after revising the defaults in their light.
+MANY_SEEDS = range(9001, 9011)  # Choose new ones after revising the defaults in their light.
 SEEDS = MANY_SEEDS[:FEW]
 
 TARGETS = {"sac/halfcheetah": 8593, "sac/hopper": 2160, "sac/walker2d": 2470, "sac/ant": 3532}

@@ -5,3 +5,4 @@ model:
     env: LunarLanderContinuous-v3
     total_timesteps: 50_000
     n_eval_episodes: 20
+    eval_freq: 5_000

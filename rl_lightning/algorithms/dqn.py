@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from rl_lightning.algorithms.base import RLModule
 from rl_lightning.algorithms.replay_options import ReplayOptions
 from rl_lightning.algorithms.target_sync import TargetNetworkSync
-from rl_lightning.envs.layout import Layout
+from rl_lightning.envs.source import EnvSource
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.batches import to_device
 from rl_lightning.experience.datasets import ReplayDataset
@@ -82,9 +82,9 @@ class DQNOptions(ReplayOptions):
     n_quantiles: Annotated[Count, Field(ge=2, le=1000)] = 32
     """How many."""
 
-    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
+    def suited_defaults(self, task: EnvSource) -> dict[str, Any]:
         usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
-        return usual if has_only_large_images(layout) else {}
+        return usual if has_only_large_images(task.layout) else {}
 
     def defaults_for_a_clone(self) -> dict[str, Any]:
         return dict(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.envs.layout import Layout
+from rl_lightning.envs.source import EnvSource
 from rl_lightning.experience.datasets import RolloutDataset
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss, clip_values, clipped_surrogate
@@ -72,10 +72,10 @@ class PPOOptions(Options):
     sequence_length: Count = 16
     """How many steps back through that memory gradients flow."""
 
-    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
+    def suited_defaults(self, task: EnvSource) -> dict[str, Any]:
         # A bold policy that trusts its critic learns soon but settles early.
         patient = dict(gae_lambda=0.95, n_steps=128)
-        if has_only_large_images(layout):
+        if has_only_large_images(task.layout):
             return dict(patient, learning_rate=Schedule(2.5e-4), batch_size=256, n_epochs=4)
         if self.total_timesteps > 400_000:
             return dict(patient, learning_rate=Schedule(4e-4), n_steps=256)

@@ -16,6 +16,7 @@ from rl_lightning.experience.stream import ExperienceStream
 from rl_lightning.training.options import Count, Options, Share, Steps, Whole
 
 UpdateCount = Annotated[Whole, Field(ge=-1)]
+Lookahead = Annotated[Count, Field(le=1000)]
 _LAST_HALVING = 30  # Denormal numbers, which slow a CPU, would follow.
 
 
@@ -32,7 +33,7 @@ class ReplayOptions(Options):
     """Steps of each environment between two rounds of updates."""
     gradient_steps: UpdateCount = 1
     """Updates in each round. -1 means one for each transition that the round collected."""
-    n_steps: Annotated[Count, Field(le=1000)] = 3
+    n_steps: Lookahead = 3
     """Real rewards in each target, before it falls back on the target network."""
     hindsight: bool = False
     """In a goal environment, also learn from each step as if a later state had been the goal."""

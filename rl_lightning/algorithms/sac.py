@@ -12,8 +12,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.base import RLModule
-from rl_lightning.algorithms.replay_options import ReplayOptions, UpdateCount
-from rl_lightning.envs.layout import Layout
+from rl_lightning.algorithms.replay_options import Lookahead, ReplayOptions, UpdateCount
+from rl_lightning.envs.source import EnvSource
 from rl_lightning.envs.spaces import parts_of
 from rl_lightning.errors import OptionError
 from rl_lightning.experience.datasets import ReplayDataset
@@ -36,13 +36,13 @@ class SACOptions(ReplayOptions):
     search_space: ClassVar = {
         "learning_rate.start": {"low": 3e-4, "high": 5e-3, "log": True},
         "gamma": [0.95, 0.98, 0.99, 0.995],
-        "n_steps": [1, 3, 5],
+        "n_steps": [1, 2, 3, 5],
         "tau": {"low": 0.003, "high": 0.1, "log": True},
-        "pessimism": [0.0, 0.5, 1.0],
+        "pessimism": [0.0, 0.5, 0.8, 1.0],
     }
 
     env: Any = "Pendulum-v1"
-    learning_rate: Rate = Schedule(2e-3, 2e-4)
+    learning_rate: Rate = Schedule(2e-3, 1e-4)
     max_grad_norm: PositiveFloat | None = None
     net_arch: Sizes | None = Field([128, 128])
     buffer_size: Count = 1_000_000
@@ -50,6 +50,7 @@ class SACOptions(ReplayOptions):
     learning_starts: Steps = 300
     train_freq: Count = 1
     gradient_steps: UpdateCount = -1
+    n_steps: Lookahead = 2
     imitation_half_life: Count = 2_500
 
     tau: Annotated[Share, Field(gt=0)] = 0.03
@@ -57,27 +58,31 @@ class SACOptions(ReplayOptions):
     ent_coef: Annotated[Literal["auto"] | float, or_auto(NonNegativeFloat)] = "auto"
     """The temperature: what entropy is worth in the environment's own rewards. auto learns it."""
     target_entropy: Annotated[Literal["auto"] | float, or_auto(float)] = "auto"
-    """What a learned temperature aims at. auto is -1/2 for each component of the action, or -1
-    without `batch_norm`."""
+    """What a learned temperature aims at. auto is -1 for each component of the action."""
     policy_delay: Count = 2
     """Updates of the critics for each update of the actor."""
     batch_norm: bool = True
     """BatchNorm in the critics, in place of `layer_norm`."""
-    pessimism: Share = 0.5
+    pessimism: Share = 0.8
     """From 0 (trust the mean of the two critics) to 1 (the lower one). 1 without `batch_norm`."""
     forecast_arch: Sizes | None = Field([96, 96])
     """Hidden sizes of a network that tells the critics what an action leads to. `null` leaves it
     out, as is the default without `batch_norm`."""
 
-    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
+    def suited_defaults(self, task: EnvSource) -> dict[str, Any]:
         # With less random play, an early accident, such as a fall, can become the only gait.
-        random_play = 7 * min(time_limit or 1_000, 1_000, self.total_timesteps // 100)
+        random_play = 7 * min(task.time_limit or 1_000, 1_000, self.total_timesteps // 100)
         own = {} if self.init_from else {"learning_starts": max(random_play, 300)}
         plain = dict(own, batch_norm=False, pessimism=1.0, forecast_arch=None, tau=0.01)
-        if any(leaf.is_image for leaf in layout.leaves):
+        if any(leaf.is_image for leaf in task.layout.leaves):
             # Under BatchNorm, a CNN's many features drown out the action.
             return dict(plain, learning_rate=3e-4, buffer_size=100_000)
-        return own if self.batch_norm else plain
+        if not self.batch_norm:
+            return plain
+        size = sum(math.prod(part.shape or ()) for _, part in parts_of(task.action_space))
+        # With few components, critics overrate less, and old actions are more like new ones.
+        bold = dict(n_steps=3, pessimism=0.5, policy_delay=1, target_entropy=-size / 2)
+        return own | bold if size <= 2 else own
 
     def defaults_for_a_clone(self) -> dict[str, Any]:
         return {"learning_starts": 300}
@@ -112,8 +117,9 @@ class SACModule(RLModule):
         self._pace = _TEMPERATURE_PACE if own.batch_norm else 1.0
         first = _COOLEST_START if own.normalize_rewards else 1.0
         self.thermostat = nn.Parameter(torch.tensor(math.log(first) / self._pace))
-        usual = -self.policy.head.size * (0.5 if own.batch_norm else 1.0)
-        entropy = usual if own.target_entropy == "auto" else own.target_entropy
+        entropy = (
+            -1.0 * self.policy.head.size if own.target_entropy == "auto" else own.target_entropy
+        )
         if entropy >= (most := self.policy.head.size * math.log(2)):
             raise OptionError(f"target_entropy must be below {most:.3g}, that of uniform actions.")
         self.register_buffer("target_entropy", torch.tensor(entropy), persistent=False)

@@ -17,7 +17,7 @@ from pydantic import (
 from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.envs.info import InfoKeys
-from rl_lightning.envs.layout import Layout
+from rl_lightning.envs.source import EnvSource
 from rl_lightning.errors import OptionError, did_you_mean
 from rl_lightning.policies.networks import Activation
 from rl_lightning.policies.policy import NETWORK_OPTIONS
@@ -241,7 +241,7 @@ class Options(pydantic.BaseModel):
             )
         return self
 
-    def suited_defaults(self, layout: Layout, time_limit: int | None) -> dict[str, Any]:
+    def suited_defaults(self, task: EnvSource) -> dict[str, Any]:
         """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
         return {}
 

@@ -23,7 +23,7 @@ def open_task(options: Own, given: dict[str, Any]) -> tuple[Own, EnvSource, EnvS
         evaluated.require_like(source, "eval_env")
 
     given = given | dict.fromkeys(source.normalizations, True)
-    defaults = options.suited_defaults(source.layout, source.time_limit)
+    defaults = options.suited_defaults(source)
     if options.demonstrations is not None:
         is_deep = has_only_large_images(source.layout)  # Its own rate is lower still.
         own = options.defaults_for_a_clone() | ({"cloning_steps": 0} if options.init_from else {})
