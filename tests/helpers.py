@@ -42,7 +42,7 @@ SMALL = {
     "sac": (
         SACModule,
         dict(n_envs=2, learning_starts=40, batch_size=16, buffer_size=150, train_freq=3,
-             gradient_steps=1, policy_delay=2),
+             gradient_steps=1),
     ),
 }  # fmt: skip
 ALGORITHMS = list(SMALL)

@@ -115,14 +115,14 @@ def test_random_play_lasts_seven_episodes_or_a_small_share_of_the_run(env, optio
 
 @pytest.mark.parametrize(
     ("size", "options", "expected"),
-    [(2, {}, (3, 0.5, 1, -1)), (3, {}, (2, 0.8, 2, -3)), (2, {"batch_norm": False}, (2, 1, 2, -2))],
+    [(2, {}, (3, 0.5, -1)), (3, {}, (2, 0.8, -3)), (2, {"batch_norm": False}, (2, 1, -2))],
 )
 def test_few_components_get_bolder_defaults(size, options, expected):
     module = SACModule(
         type("Arm", (Counter,), {"action_space": spaces.Box(-1, 1, (size,))}), **options
     )
     own = module.options
-    assert (own.n_steps, own.pessimism, own.policy_delay, module.target_entropy) == expected
+    assert (own.n_steps, own.pessimism, module.target_entropy) == expected
 
 
 def test_log_probabilities_are_those_of_a_squashed_gaussian_and_stay_finite():

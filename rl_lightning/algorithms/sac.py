@@ -81,7 +81,7 @@ class SACOptions(ReplayOptions):
             return plain
         size = sum(math.prod(part.shape or ()) for _, part in parts_of(task.action_space))
         # With few components, critics overrate less, and old actions are more like new ones.
-        bold = dict(n_steps=3, pessimism=0.5, policy_delay=1, target_entropy=-size / 2)
+        bold = dict(n_steps=3, pessimism=0.5, target_entropy=-size / 2)
         return own | bold if size <= 2 else own
 
     def defaults_for_a_clone(self) -> dict[str, Any]:
