@@ -117,10 +117,10 @@ class SACModule(RLModule):
         self._pace = _TEMPERATURE_PACE if own.batch_norm else 1.0
         first = _COOLEST_START if own.normalize_rewards else 1.0
         self.thermostat = nn.Parameter(torch.tensor(math.log(first) / self._pace))
-        entropy = (
-            -1.0 * self.policy.head.size if own.target_entropy == "auto" else own.target_entropy
-        )
-        if entropy >= (most := self.policy.head.size * math.log(2)):
+        """Times `_pace`, it is the log of the temperature."""
+        size = self.policy.head.size
+        entropy = -float(size) if own.target_entropy == "auto" else own.target_entropy
+        if entropy >= (most := size * math.log(2)):
             raise OptionError(f"target_entropy must be below {most:.3g}, that of uniform actions.")
         self.register_buffer("target_entropy", torch.tensor(entropy), persistent=False)
 
