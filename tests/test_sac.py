@@ -205,6 +205,12 @@ def test_each_kind_of_observation_is_learned(name):
     assert mean_return(load_policy(LAST), env()) > 0.82  # Blind: 0.75.
 
 
+@pytest.mark.parametrize(("batch_norm", "seen"), [(True, 2.5), (False, 0.5)])
+def test_among_many_features_batch_norm_gets_a_louder_action(batch_norm, seen):
+    policy = small("sac", Dial, frame_stack=100, batch_norm=batch_norm).policy
+    assert policy.brief(torch.zeros(1, 100), torch.tensor([[0.5]]))[0, 100] == seen
+
+
 def test_nested_amounts_are_learned():
     class Dials(Lamp):
         action_space = spaces.Dict(a=spaces.Box(0, 1, ()), b=spaces.Tuple([spaces.Box(5, 6, (2,))]))

@@ -15,6 +15,7 @@ _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
 _SHIFT = math.log(-_LOWEST_LOG_STD / _HIGHEST_LOG_STD)  # An output of 0 gives a deviation of 1.
 _CLONED_LOG_STD = -1.5
 _FAINTEST_CHANGE = 1e-3
+_MOST_FEATURES_PER_ACTION = 4
 _EDGE = 0.98  # Nearer to 1, tanh is too flat to learn its way back.
 
 
@@ -36,6 +37,9 @@ class SoftActorCritic(Policy):
         self.head.requires_grad_(False)  # The actor gives the spread, for each observation.
         features, actions, hidden = self.encoder.size, self.head.size, self.hidden_sizes
         self.actor = mlp([features, *hidden, 2 * actions], spec.activation, spec.layer_norm)
+        crowding = features / (_MOST_FEATURES_PER_ACTION * actions) if spec.batch_norm else 1.0
+        self._loudness = math.sqrt(max(crowding, 1.0))
+        """Of actions. Under BatchNorm, many features would otherwise drown them out."""
         brief, self.forecaster = features + actions, nn.Sequential()
         if spec.forecast_arch is not None:
             self.forecaster = mlp([brief, *spec.forecast_arch, features + 1], "silu", False)
@@ -63,7 +67,7 @@ class SoftActorCritic(Policy):
 
     def brief(self, features: Tensor, actions: Tensor) -> Tensor:
         """What the critics are told: these, and a forecast of where they lead (after TD7)."""
-        pairs = torch.cat([features, actions], 1)
+        pairs = self._pair(features, actions)
         return torch.cat([pairs, self.forecaster(pairs)], 1) if self.forecaster else pairs
 
     def brief_and_check(
@@ -73,7 +77,7 @@ class SoftActorCritic(Policy):
 
         It foretells each feature's change and the reward, in units of their size in these rows.
         """
-        pairs = torch.cat([features, actions], 1)
+        pairs = self._pair(features, actions)
         if not self.forecaster:
             return pairs, None
         forecast = self.forecaster(pairs.detach())
@@ -107,6 +111,9 @@ class SoftActorCritic(Policy):
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None) -> float:
         return float(self.values(self._inputs(observation)) * self.reward_scale.unit)
+
+    def _pair(self, features: Tensor, actions: Tensor) -> Tensor:
+        return torch.cat([features, self._loudness * actions], 1)
 
     def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, spread = self.actor(features).float().chunk(2, 1)
