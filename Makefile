@@ -8,7 +8,7 @@ train: .venv/installed
 	$(BIN)/python -m rl_lightning fit
 
 test: .venv/installed .venv-lowest/installed
-	$(MAKE) --jobs 2 --output-sync lint test-lowest
+	$(MAKE) --jobs 2 lint test-lowest
 	$(BIN)/pytest --numprocesses 2
 
 # Old libraries use what their newer dependencies deprecate.
