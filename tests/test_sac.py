@@ -202,7 +202,7 @@ def test_each_kind_of_observation_is_learned(name):
     env = functools.partial(OneStep, space, spaces.Box(1000, 1004, (2, 1)), observations, answers)
     options = dict(train_freq=1, total_timesteps=400, eval_freq=0, policy_delay=1, ent_coef=0.002)
     fit(small("sac", env, net_arch=[128, 128], **options))
-    assert mean_return(load_policy(LAST), env()) > 0.82  # Blind: 0.75.
+    assert mean_return(load_policy(LAST), env()) > 0.87  # Blind: 0.75.
 
 
 @pytest.mark.parametrize(("batch_norm", "seen"), [(True, 2.5), (False, 0.5)])
