@@ -50,6 +50,7 @@ TAUGHT = {
     "DQN MountainCar-v0": ("mountain_car", 40_000),
     "SAC MountainCarContinuous-v0": ("mountain_car_continuous", 5_000),
     "PPO Pendulum-v1": ("pendulum", 20_000),
+    "PPO LunarLander-v3": ("lander", 40_000),
     "DQN LunarLander-v3": ("lander", 40_000),
     "SAC LunarLanderContinuous-v3": ("lander_continuous", 10_000),
 }

@@ -86,7 +86,7 @@ class DQNOptions(ReplayOptions):
         usual = dict(learning_rate=1e-4, batch_size=32, target_update_interval=1_000)
         return usual if has_only_large_images(task.layout) else {}
 
-    def defaults_for_a_clone(self) -> dict[str, Any]:
+    def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
         return dict(
             learning_rate=Schedule(6e-4), exploration_initial_eps=0.0 if self.noisy else 0.1
         )

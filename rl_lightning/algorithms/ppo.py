@@ -84,8 +84,12 @@ class PPOOptions(Options):
         # In a very short run, the critic never becomes worth trusting.
         return dict(gae_lambda=0.98) if self.total_timesteps <= 25_000 else {}
 
-    def defaults_for_a_clone(self) -> dict[str, Any]:
-        return dict(learning_rate=Schedule(3e-4), log_std_init=-1.0, gae_lambda=0.95, ent_coef=0.0)
+    def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
+        # A clone's episodes are long. From one or two of them, an update learns mostly luck.
+        rows = 512 * min(max(round(self.total_timesteps / 5_120), 1), 8)
+        n_steps = max(rows // (task.vector_size or self.n_envs), 16)
+        gentle = dict(learning_rate=Schedule(7e-4), log_std_init=-1.0, ent_coef=0.0)
+        return dict(gentle, n_steps=n_steps, gae_lambda=0.98)
 
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         return {"n_envs": n_envs, "n_steps": self.n_steps * self.n_envs // n_envs}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.base import RLModule
+from rl_lightning.envs.source import EnvSource
 from rl_lightning.experience.datasets import EpisodeDataset
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.objectives.losses import Loss, policy_gradient_loss
@@ -55,7 +56,7 @@ class REINFORCEOptions(Options):
     log_std_init: LogStd = 0.0
     """The first log-deviation of continuous actions, in half-widths of their box."""
 
-    def defaults_for_a_clone(self) -> dict[str, Any]:
+    def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
         return dict(learning_rate=Schedule(1e-3), log_std_init=-1.0)
 
     def defaults_with(self, n_envs: int) -> dict[str, Any]:

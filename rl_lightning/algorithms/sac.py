@@ -84,7 +84,7 @@ class SACOptions(ReplayOptions):
         bold = dict(n_steps=3, pessimism=0.5, target_entropy=-size / 2)
         return own | bold if size <= 2 else own
 
-    def defaults_for_a_clone(self) -> dict[str, Any]:
+    def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
         return {"learning_starts": 300}
 
 

@@ -245,7 +245,7 @@ class Options(pydantic.BaseModel):
         """Defaults that suit this run better. The Nature CNN has no LayerNorm to steady it."""
         return {}
 
-    def defaults_for_a_clone(self) -> dict[str, Any]:
+    def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
         """For a run that starts from demonstrations, and so has something to lose."""
         return {}
 

@@ -26,7 +26,9 @@ def open_task(options: Own, given: dict[str, Any]) -> tuple[Own, EnvSource, EnvS
     defaults = options.suited_defaults(source)
     if options.demonstrations is not None:
         is_deep = has_only_large_images(source.layout)  # Its own rate is lower still.
-        own = options.defaults_for_a_clone() | ({"cloning_steps": 0} if options.init_from else {})
+        own = options.defaults_for_a_clone(source) | (
+            {"cloning_steps": 0} if options.init_from else {}
+        )
         defaults = own | defaults if is_deep else defaults | own
     options = options.parse(given, **defaults)
     if "n_envs" not in given and (most := source.most_instances(options.n_envs)) < options.n_envs:
