@@ -20,7 +20,7 @@ def filled(capacity: int) -> ReplayBuffer:
     everyone, zeros = list(range(N_ENVS)), np.zeros(N_ENVS, np.int64)
     for step in range(1, capacity // N_ENVS + 1):
         endings = {} if step % GAME_STEPS else dict.fromkeys(everyone, Ending(True, {}))
-        replay.add([Step(stacks, zeros, zeros.tolist(), stacks, endings, everyone, ())])
+        replay.add([Step(stacks, zeros, zeros, stacks, endings, everyone, ())])
     return replay
 
 

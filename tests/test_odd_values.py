@@ -121,8 +121,8 @@ def test_the_statistics_follow_a_lasting_change():
 def test_a_large_reward_counts_once_it_keeps_coming():
     usual, prizes = UsualRewards(), []
     for _ in range(4):
-        assert all(usual.bound([-1.0]) == [-1] for _ in range(50))
-        prizes += usual.bound([1e4])
+        assert all(usual.bound(np.array([-1.0])) == [-1] for _ in range(50))
+        prizes += usual.bound(np.array([1e4])).tolist()
     assert prizes == [10, 10, 1e4, 1e4]
 
 

@@ -53,7 +53,7 @@ class Player:
             numbers = [-1] * env + [row["number"]]
             endings = {env: Ending(row["terminated"], {})} if row["resets"] else {}
             outcome = (in_its_row(after), endings, [env], [env] * (ending == "life"))
-            played.append(Step(in_its_row(before), np.array(numbers), numbers, *outcome))
+            played.append(Step(in_its_row(before), np.array(numbers), np.array(numbers), *outcome))
         self.replay.add(played)
 
     def cut(self, env):

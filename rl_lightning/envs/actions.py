@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rl_lightning.envs.arrays import Array, with_type
 from rl_lightning.envs.spaces import NESTED_SPACES, choice_counts, nest, part_at, parts_of
 
 
@@ -22,11 +23,12 @@ def cut_into_parts(actions: Any, space: Space[Any]) -> Iterator[tuple[Space[Any]
         start += math.prod(shape)
 
 
-def nest_actions(actions: np.ndarray, space: Space[Any]) -> Any:
+def nest_actions(actions: Array, space: Space[Any]) -> Any:
     """All rows together, as a vector environment takes them."""
     if not isinstance(space, NESTED_SPACES):
-        return actions.astype(space.dtype)
-    return nest(space, [rows.astype(part.dtype) for part, rows in cut_into_parts(actions, space)])
+        return with_type(actions, space.dtype)
+    parts = cut_into_parts(actions, space)
+    return nest(space, [with_type(rows, part.dtype) for part, rows in parts])
 
 
 def split_actions(actions: np.ndarray, space: Space[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_lightning import user_code
 from rl_lightning.envs.atari_variants import VARIANT_SETTINGS, Variant
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome
+from rl_lightning.envs.batch import Ending, EnvBatch, Members, Outcome
 from rl_lightning.envs.info import InfoKeys, InfoTally
 from rl_lightning.envs.layers import Call
 from rl_lightning.envs.layout import Arrays
@@ -166,7 +166,7 @@ class AtariEnvs(EnvBatch):
             self._tally.restart(index)
         return {"observation": self._games.reset(chosen, seeds)[0][chosen]}
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+    def step(self, actions: np.ndarray, active: Members) -> Outcome:
         frames, rewards, terminated, truncated, infos, lost = self._games.step(actions)
         for index in active if self._tally.gathered else ():
             self._tally.add(index, _info_of(infos, index))
@@ -178,8 +178,7 @@ class AtariEnvs(EnvBatch):
             if terminated[index] or truncated[index]
         }
         lives_lost = [index for index in active if lost[index]]
-        scores = rewards.astype(float).tolist()
-        return Outcome({"observation": frames}, scores, endings, active, lives_lost)
+        return Outcome({"observation": frames}, rewards.astype(float), endings, active, lives_lost)
 
     def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
         raise OptionError(f"Atari games have no '{call.name}'. Give them a wrapper that has.")

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,12 +11,15 @@ import numpy as np
 
 from rl_lightning.envs import contract
 from rl_lightning.envs.actions import split_actions
+from rl_lightning.envs.arrays import Array, Device
 from rl_lightning.envs.contract import BadOutput
 from rl_lightning.envs.info import InfoKeys, InfoTally, Report
 from rl_lightning.envs.layers import Call, Lasting, layers_of
 from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.envs.masks import MASK, read_mask, refuse_late_mask
 
+Members = Sequence[int] | np.ndarray
+"""Some environments of a batch, by their places, in order."""
 Snapshot = dict[str, Any]
 """Of one environment, as plain data: its state `now` and `at_reset`, and its `attributes`."""
 
@@ -29,23 +32,40 @@ class Ending(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one step gave. For a few environments, lists are much cheaper than arrays."""
+    """What one step gave."""
 
     observations: Arrays
     """A row for every environment. Where an episode ended, its last observation."""
-    rewards: list[float]
+    rewards: np.ndarray
     """One for every environment."""
     endings: dict[int, Ending]
-    stepped: Sequence[int]
+    stepped: Members
     """The environments that took a real step."""
     lives_lost: Sequence[int] = ()
     """Those whose `info["lives"]` fell."""
 
 
+class Move(NamedTuple):
+    """A step that a device may still be working on. It has all that the next step needs."""
+
+    observations: Arrays
+    outcome: Callable[[], Outcome]
+    """It waits for the device. Call it once for each move, in their order."""
+    renewed: Array | None = None
+    """Marks the environments that have started a new episode by themselves."""
+    fresh: Arrays | None = None
+    """In those rows, their first observations."""
+
+
 class EnvBatch(ABC):
     size: int
+    device: Device = None
+    """Where observations and actions stay as tensors. Only a vector environment takes one."""
     replayable = True
-    """Whether each environment takes its own seed, so that an episode can be played again."""
+    """Whether each environment takes its own seed, so that an episode can be played again.
+
+    Otherwise they can only be reset all together, and each starts its next episode by itself.
+    """
     can_pause = True
     """Otherwise environments that are not active step on unseen, until they are reset."""
     steps_per_seed = 0
@@ -59,8 +79,12 @@ class EnvBatch(ABC):
         """Starts new episodes, and returns a first observation for each of `indices`."""
 
     @abstractmethod
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+    def step(self, actions: np.ndarray, active: Members) -> Outcome:
         """Steps the `active` environments. `actions` has a row for every one."""
+
+    def begin_step(self, actions: Array, active: Members) -> Move:
+        outcome = self.step(actions, active)
+        return Move(outcome.observations, lambda: outcome)
 
     @abstractmethod
     def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
@@ -130,10 +154,10 @@ class LocalEnvs(EnvBatch):
         except BadOutput as fault:
             raise BadOutput(indices[fault.index], fault.problem) from None
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+    def step(self, actions: np.ndarray, active: Members) -> Outcome:
         envs, observations, masked = self._envs, self._observations, self._layout.masked
         own_actions = split_actions(actions, self._action_space)
-        rewards = [0.0] * self.size
+        rewards = np.zeros(self.size)
         endings, lives_lost = {}, []
         for index in active:
             result: Any = envs[index].step(own_actions[index])
@@ -141,8 +165,9 @@ class LocalEnvs(EnvBatch):
                 observations[index], reward, terminated, truncated, info = result
             except (TypeError, ValueError):
                 raise contract.not_five_values(index, result) from None
-            is_float = isinstance(reward, float)
-            rewards[index] = float(reward) if is_float else contract.as_reward(index, reward)
+            rewards[index] = (
+                reward if isinstance(reward, float) else contract.as_reward(index, reward)
+            )
             if type(info) is not dict:
                 info = contract.as_info(index, info)
             if masked:

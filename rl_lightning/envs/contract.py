@@ -1,6 +1,7 @@
 """What Gymnasium asks of an environment, and how near misses are read or refused."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rl_lightning.envs import arrays
+from rl_lightning.envs.arrays import Array, Device
 from rl_lightning.errors import EnvError
 
 OLD_API = (
@@ -84,12 +87,13 @@ def as_flag(index: int, name: str, flag: Any) -> bool:
     return bool(number)
 
 
-def as_column(name: str, values: Any, size: int) -> np.ndarray:
+def as_column(name: str, values: Any, size: int, device: Device) -> Array:
     """The rewards or the flags of a vector environment, as `[size]`."""
-    column = np.asarray(values)
-    if column.size != size or column.dtype.kind not in "biuf":
+    is_tensor = arrays.is_tensor(values)
+    column = values if is_tensor else np.asarray(values)
+    if math.prod(column.shape) != size or not (is_tensor or column.dtype.kind in "biuf"):
         raise BadOutput(0, f"{name} without one value for each of {size}: {values!r:.80}.")
-    return column.reshape(size)
+    return arrays.on(device, column.reshape(size))
 
 
 def _only_number(value: Any) -> float | None:

@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.envs.contract import check_class, check_reset_signature
+from rl_lightning.envs.conventions import Batched
 from rl_lightning.envs.normalizing import without_normalizers
 from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra, require_extra
 
@@ -86,6 +87,8 @@ def wrapped(
             check_reset_signature(env)
         for wrapper in wrappers:
             env = wrapper(env)
+        if isinstance(env, gymnasium.Env) and getattr(env.unwrapped, "is_vector_env", False):
+            env = Batched(env)
         return without_normalizers(env)
     except BaseException:
         if close_on_failure:

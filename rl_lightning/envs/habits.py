@@ -16,7 +16,6 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
-from gymnasium.vector.utils import iterate
 
 from rl_lightning.envs.actions import random_action
 from rl_lightning.envs.batch import EnvBatch, LocalEnvs
@@ -175,8 +174,7 @@ def find_origins(env: Any, observation: Any, layout: Layout) -> Arrays:
         wide = [leaf.name for leaf in exact.leaves if leaf not in layout.leaves]
         for seed in range(4) if wide else ():
             if isinstance(env, VectorEnv):
-                rows = iterate(env.observation_space, env.reset(seed=1000 * seed)[0])
-                seen.append(exact.stack(list(rows), []))
+                seen.append(exact.read_rows(env.reset(seed=1000 * seed)[0], env.num_envs, None))
             else:
                 plays = _play(LocalEnvs([env], exact, {}), 0, exact, env.action_space, seed, 5)
                 seen += (raw for raw, *_ in plays)

@@ -44,7 +44,7 @@ class Call(NamedTuple):
 def layers_of(env: Any) -> Iterator[Any]:
     """From the outermost wrapper to the environment itself."""
     yield env
-    if isinstance(env, Wrapper | VectorWrapper):
+    if isinstance(env, Wrapper | VectorWrapper) or getattr(type(env), "is_adapter", False):
         yield from layers_of(env.env)
 
 

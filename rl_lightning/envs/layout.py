@@ -7,11 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from rl_lightning.envs.arrays import (
+    Array,
+    Device,
+    device_of,
+    library,
+    on,
+    to_numpy,
+    with_type,
+)
 from rl_lightning.envs.contract import BadOutput
 from rl_lightning.envs.masks import MASK, as_allowed, stack_masks
 from rl_lightning.envs.spaces import Path, check_space, dotted, nest, part_at, parts_of
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Array]
 """Arrays by name, each with one row for each environment or step."""
 
 MEMORY = "memory"
@@ -75,12 +84,43 @@ class Layout:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {leaf.name: leaf.shape for leaf in self.leaves}
 
+    @property
+    def needs_no_host(self) -> bool:
+        """Masks, choices and origins are dealt with in NumPy, before a network may see them."""
+        are_boxes = all(isinstance(leaf.space, spaces.Box) for leaf in self.leaves)
+        return are_boxes and not (self.masked or self.mask_leaves or self.origins)
+
     def stack(self, observations: Sequence[Any], masks: Sequence[Any] = ()) -> Arrays:
         """Copies raw observations, and their masks if any, into new arrays."""
         arrays = {leaf.name: self.stack_leaf(leaf, observations) for leaf in self.leaves}
         if self.masked:
             arrays[MASK] = stack_masks(masks, sum(self.choices))
         return arrays
+
+    def stack_some(self, observations: Sequence[Any], owners: Any) -> Arrays:
+        """Without masks. A fault is reported as that of its row among `owners`."""
+        try:
+            return {leaf.name: self.stack_leaf(leaf, observations) for leaf in self.leaves}
+        except BadOutput as fault:
+            raise BadOutput(int(owners[fault.index]), fault.problem) from None
+
+    def read_rows(self, batch: Any, count: int, device: Device) -> Arrays:
+        """Like `stack_some`, from a vector environment's batch of `count` observations."""
+        raw = {}
+        for leaf in self.leaves:
+            try:
+                rows = leaf.pick(batch)
+                size = len(rows)
+            except (LookupError, TypeError):
+                raise BadOutput(0, _fault(leaf, to_numpy(batch), leaf.dtype)) from None
+            if size != count:
+                raise BadOutput(0, f"an {leaf.name} with {size} rows, for {count} environments.")
+            fits = device_of(rows) is not None and rows.shape[1:] == leaf.shape
+            if device is not None and fits and (leaf.dtype is np.float32 or rows.itemsize == 1):
+                raw[leaf.name] = on(device, with_type(rows, leaf.dtype))
+            else:
+                raw[leaf.name] = on(device, self.stack_leaf(leaf._replace(path=()), on(None, rows)))
+        return raw
 
     def convert(self, leaf: Leaf, values: Any) -> np.ndarray:
         """A leaf's raw values, in a new array of its `dtype`."""
@@ -95,21 +135,22 @@ class Layout:
 
     def first_inputs(self, raw: Arrays) -> Arrays:
         """The inputs at an episode's start: the frame fills the stack, and memory is empty."""
-        inputs = dict(raw)
+        inputs, first = dict(raw), raw[self.leaves[0].name]
         if self.frames > 1:
-            for leaf in self.leaves:
-                inputs[leaf.name] = raw[leaf.name][:, None].repeat(self.frames, axis=1)
+            for name, *_ in self.leaves:
+                inputs[name] = library(first).stack([raw[name]] * self.frames, 1)
         if self.memory_size:
-            rows = len(raw[self.leaves[0].name])
-            inputs[MEMORY] = np.zeros((rows, self.memory_size), np.float32)
+            blank = np.zeros((len(first), self.memory_size), np.float32)
+            inputs[MEMORY] = on(device_of(first), blank)
         return inputs
 
-    def next_inputs(self, previous: Arrays, raw: Arrays, memory: np.ndarray | None) -> Arrays:
+    def next_inputs(self, previous: Arrays, raw: Arrays, memory: Array | None) -> Arrays:
         """The inputs one step after `previous`."""
         inputs = dict(raw)
         if self.frames > 1:
             for name, *_ in self.leaves:
-                inputs[name] = np.concatenate([previous[name][:, 1:], raw[name][:, None]], axis=1)
+                frames = [previous[name][:, 1:], raw[name][:, None]]
+                inputs[name] = library(raw[name]).concatenate(frames, 1)
         if memory is not None:
             inputs[MEMORY] = memory
         return inputs
@@ -150,6 +191,9 @@ class Layout:
             if dtype is np.uint8:
                 continue
             values = raw[name]
+            if device_of(values) is not None and values.isfinite().all():
+                continue
+            values = on(None, values)
             if dtype is np.float32:
                 good, problem = np.isfinite(values), "that is not finite"
             else:

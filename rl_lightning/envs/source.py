@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from gymnasium.vector import VectorEnv
-from gymnasium.vector.utils import iterate
 
 from rl_lightning import user_code
-from rl_lightning.envs import atari, factory, habits
+from rl_lightning.envs import arrays, atari, factory, habits
 from rl_lightning.envs.batch import EnvBatch, Turns
 from rl_lightning.envs.contract import BadOutput, read_reset
+from rl_lightning.envs.conventions import check_last_observations, device_in, read_masks
 from rl_lightning.envs.copying import rebuilt_part
 from rl_lightning.envs.habits import Habits
 from rl_lightning.envs.info import InfoKeys
@@ -21,7 +21,7 @@ from rl_lightning.envs.masks import MASK, read_mask, refuse_renamed_actions
 from rl_lightning.envs.normalizing import refuse_inner_normalizers
 from rl_lightning.envs.spaces import check_action_space, choice_counts
 from rl_lightning.envs.supply import NoFurtherInstance, Supply
-from rl_lightning.envs.vector import VectorEnvs, check_last_observations, read_masks
+from rl_lightning.envs.vector import VectorEnvs
 from rl_lightning.envs.workers import WorkerEnvs
 from rl_lightning.errors import EnvError, OptionError
 
@@ -221,14 +221,15 @@ class EnvSource:
             check_last_observations(env)
         with Lasting(list(layers_of(env))).kept():
             observation, info = read_reset(env.reset(seed=0))
+            self.device = device_in(observation) if self.vector_size else None
+            """Of a vector environment's tensors."""
             mask = read_masks(env, info)[0] if self.vector_size else read_mask(env, info)
             self.layout.masked = bool(choices) and mask is not None
             if self.layout.masked or self.layout.mask_leaves:
                 refuse_renamed_actions(env)
             if not self._is_stock:
-                if self.vector_size:
-                    observation = next(iterate(env.observation_space, observation))
-                self.layout.origins = habits.find_origins(env, observation, self.layout)
+                seen = arrays.to_numpy(observation)
+                self.layout.origins = habits.find_origins(env, seen, self.layout)
 
     def _try_pair(self, n_workers: int) -> Habits:
         build = functools.partial(self._supply.pair, self.layout)

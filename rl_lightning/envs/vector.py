@@ -1,26 +1,44 @@
 """A ready-made Gymnasium vector environment, in any autoreset mode, as an `EnvBatch`."""
 
-import contextlib
 import copy
-import pickle
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from gymnasium import Wrapper
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from rl_lightning.envs import arrays
 from rl_lightning.envs.actions import nest_actions
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot, has_fallen
+from rl_lightning.envs.arrays import Array, Device
+from rl_lightning.envs.batch import (
+    Ending,
+    EnvBatch,
+    Members,
+    Move,
+    Outcome,
+    Snapshot,
+    has_fallen,
+)
 from rl_lightning.envs.contract import as_column, not_five_values
+from rl_lightning.envs.conventions import (
+    FINAL_INFO,
+    AnyVectorEnv,
+    as_infos,
+    autoreset_mode,
+    device_in,
+    final_observations,
+    member_info,
+    read_masks,
+)
 from rl_lightning.envs.info import InfoKeys, InfoTally
 from rl_lightning.envs.layers import Call, Lasting, layers_of
 from rl_lightning.envs.layout import Arrays, Layout
-from rl_lightning.envs.masks import MASK, MASK_ATTRIBUTE, read_mask, refuse_late_mask
+from rl_lightning.envs.masks import MASK, refuse_late_mask, stack_masks
 from rl_lightning.errors import EnvError
 
-AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
+_LIVES = "lives"
 
 
 class VectorEnvs(EnvBatch):
@@ -38,67 +56,70 @@ class VectorEnvs(EnvBatch):
         self._env = env
         self._layout = layout
         self._tally = InfoTally(info_keys, self.size)
+        self._wanted = {each for key in (*info_keys, _LIVES) for each in (key, f"_{key}")}
         self._lives: list[Any] = [None] * self.size
         members = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         self._lasting = Lasting([layer for each in (env, *members) for layer in layers_of(each)])
-        self._mode = autoreset_mode(env)
         self._members: list[Any] = []
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
-            self._members = env.unwrapped.envs
-            self._members[:] = map(_CopyLastObservation, self._members)
-        self._ended = np.zeros(self.size, bool)
-        self._observations: Any = []
-        self._masks: list[Any] = []
+        if members and autoreset_mode(env, None) is AutoresetMode.SAME_STEP:
+            self._members = members
+            self._members[:] = map(_CopyLastObservation, members)
+        self._home: Device = None
+        """Of the environment's own arrays."""
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int | None]) -> Arrays:
-        if len(indices) == self.size:
-            self._take(*self._env.reset(seed=seeds[0]))
-            self._ended[:] = False
+        """Of all members. Those whose episodes end start again by themselves."""
+        observations, infos = self._env.reset(seed=seeds[0])
+        self._home = device_in(observations)
+        self._mode = autoreset_mode(self._env, self._home)
+        self._nobody = self._was_over = arrays.on(self.device, np.zeros(self.size, bool))
         for index in indices if self._tally.gathered else ():
             self._tally.restart(index)
-        raw = self._layout.stack(self._observations, self._masks)
-        return {name: array[indices] for name, array in raw.items()}
+        self._note_lives(arrays.to_numpy(self._kept(as_infos(infos))))
+        self._raw = self._read(observations, infos)
+        return self._raw
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
-        result: Any = self._env.step(nest_actions(actions, self._env.single_action_space))
+    def step(self, actions: np.ndarray, active: Members) -> Outcome:
+        return self.begin_step(actions, active).outcome()
+
+    def begin_step(self, actions: Array, active: Members) -> Move:
+        given = nest_actions(actions, self._env.single_action_space)
+        if self._home is not None:
+            given = arrays.map_nested(functools.partial(arrays.on, self._home), given)
+        result: Any = self._env.step(given)
         if not (isinstance(result, tuple | list) and len(result) == 5):
             raise not_five_values(0, result)
-        observations, rewards, terminated, truncated, infos = result
-        terminated = as_column("terminated", terminated, self.size)
-        ended = np.logical_or(terminated, as_column("truncated", truncated, self.size))
-        was_over, lives_before = self._ended.tolist(), self._lives
-        stepped = [index for index in active if not was_over[index]]
-        infos = self._take(observations, infos)
+        observations, *columns, infos = result
+        rewards, terminated, truncated = (
+            as_column(name, values, self.size, self.device)
+            for name, values in zip(("rewards", "terminated", "truncated"), columns, strict=True)
+        )
+        ended, infos = (terminated != 0) | (truncated != 0), as_infos(infos)
         if MASK in infos and not self._layout.masked:
             refuse_late_mask(0, self._env.single_action_space)
-
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        last_observations, last_masks = self._observations, self._masks
-        if same_step:
-            last_observations, last_masks = list(last_observations), list(last_masks)
-        endings, has_ended = {}, ended.tolist()
-        for index in stepped if self._tally.gathered else filter(has_ended.__getitem__, stepped):
-            is_final = same_step and has_ended[index]
-            info = _member_info(infos.get("final_info", {}) if is_final else infos, index)
-            self._tally.add(index, info)
-            if has_ended[index]:
-                endings[index] = Ending(bool(terminated[index]), self._tally.report(index, info))
-            if is_final:
-                last_observations[index] = infos["final_obs"][index]
-                last_masks[index] = info.get(MASK)
-        raw = self._layout.stack(last_observations, last_masks)
-        lives_lost = [
-            index
-            for index in (stepped if "lives" in infos else ())
-            if not has_ended[index] and has_fallen(lives_before[index], self._lives[index])
-        ]
+        before, was_over, kept = self._raw, self._was_over, self._kept(infos)
+        last = self._raw = self._read(observations, infos)
+        renewed = ended
+        if (final := final_observations(infos)) is not None:
+            self._mode = AutoresetMode.SAME_STEP
 
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._ended = ended
-        elif self._mode is AutoresetMode.DISABLED and ended.any():
-            self._take(*self._env.reset(options={"reset_mask": ended}), renewed=ended)
-        scores = as_column("rewards", rewards, self.size).astype(float).tolist()
-        return Outcome(raw, scores, endings, stepped, lives_lost)
+            renewed, self._was_over = was_over, ended
+        elif self._mode is AutoresetMode.SAME_STEP:
+            was_over = self._was_over = self._nobody
+            last = self._with_last_observations(ended, final, before, infos)
+        elif ended.any():
+            observations, infos = self._env.reset(
+                options={"reset_mask": arrays.on(self._home, ended)}
+            )
+            fresh = self._read(observations, infos := as_infos(infos))
+            self._raw = arrays.merge_rows(ended, fresh, last)
+            kept["reset_info"] = self._kept(infos)
+        # One array, so that a device is asked only once. It is also a copy.
+        parts = [arrays.with_type(each, float) for each in (rewards, terminated, ended, was_over)]
+        figures = arrays.library(ended).stack(parts)
+        outcome = functools.partial(self._outcome, last, figures, kept, active)
+        return Move(last, outcome, renewed, self._raw)
 
     def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
         """It reaches all members. One that is vectorised throughout has a single answer."""
@@ -125,24 +146,70 @@ class VectorEnvs(EnvBatch):
         self._members[:] = [member.env for member in self._members]
         self._env.close()
 
-    def _take(
-        self, observations: Any, infos: Any, renewed: np.ndarray | None = None
-    ) -> Mapping[str, Any]:
-        """After a reset of only the `renewed` members, `infos` say nothing of the others."""
-        infos = _as_infos(infos)
-        is_array = isinstance(observations, np.ndarray)  # Its rows are the members' already.
-        space = self._env.observation_space
-        self._observations = observations if is_array else list(iterate(space, observations))
-        masks = read_masks(self._env, infos) if self._layout.masked else [None] * self.size
-        if renewed is not None:
-            masks = [(masks if renewed[i] else self._masks)[i] for i in range(self.size)]
-        self._masks = masks
-        if "lives" in infos:
-            given = infos.get("_lives", [True] * self.size)
-            self._lives = [
-                infos["lives"][i] if given[i] else self._lives[i] for i in range(self.size)
-            ]
-        return infos
+    def _read(self, observations: Any, infos: Mapping[str, Any]) -> Arrays:
+        raw = self._layout.read_rows(observations, self.size, self.device)
+        if self._layout.masked:
+            raw[MASK] = stack_masks(read_masks(self._env, infos), sum(self._layout.choices))
+        return raw
+
+    def _with_last_observations(
+        self, ended: Array, final: Any, before: Arrays, infos: Mapping[str, Any]
+    ) -> Arrays:
+        """If the environment gives none, those from `before` the step stand in."""
+        layout, raw = self._layout, self._raw
+        if self.device is None and not ended.any():
+            return raw
+        if getattr(final, "dtype", None) == np.dtype(object):  # One for each member, or `None`.
+            rows = np.flatnonzero(arrays.on(None, ended))
+            given = layout.stack_some([arrays.to_numpy(final[index]) for index in rows], rows)
+            before = {name: arrays.on(None, values).copy() for name, values in raw.items()}
+            for name, values in given.items():
+                before[name][rows] = values
+        elif final is not None:
+            before = before | layout.read_rows(final, self.size, self.device)
+        if layout.masked:
+            final_infos = arrays.to_numpy(infos.get(FINAL_INFO, {}))
+            masks = [member_info(final_infos, index).get(MASK) for index in range(self.size)]
+            before = before | {MASK: stack_masks(masks, sum(layout.choices))}
+        return arrays.merge_rows(ended, {n: arrays.on(self.device, before[n]) for n in raw}, raw)
+
+    def _kept(self, infos: Mapping[str, Any]) -> dict[str, Any]:
+        """What `_outcome` reads of them. By then, a simulator may have reused its tensors."""
+        kept = {key: infos[key] for key in self._wanted & infos.keys()}
+        if isinstance(final := infos.get(FINAL_INFO), Mapping):
+            kept[FINAL_INFO] = self._kept(final)
+        return arrays.map_nested(lambda own: own.clone() if arrays.is_tensor(own) else own, kept)
+
+    def _outcome(self, last: Arrays, figures: Array, infos: Any, active: Members) -> Outcome:
+        figures, infos = arrays.on(None, figures), arrays.to_numpy(infos)
+        terminated, ended, is_idle = figures[1:] != 0
+        if len(active) < self.size:
+            is_idle |= np.bincount(active, minlength=self.size) == 0
+        stepped, over = np.flatnonzero(~is_idle), np.flatnonzero(ended & ~is_idle)
+
+        def info_of(index: int) -> dict[str, Any]:
+            is_final = ended[index] and FINAL_INFO in infos
+            return member_info(infos[FINAL_INFO] if is_final else infos, index) if infos else {}
+
+        tally = self._tally
+        for index in stepped.tolist() if tally.gathered else ():
+            tally.add(index, info_of(index))
+        endings = {}
+        for index, has_terminated in zip(over.tolist(), terminated[over].tolist(), strict=True):
+            endings[index] = Ending(has_terminated, tally.report(index, info_of(index)))
+            tally.restart(index)
+        fallen = self._note_lives(infos)
+        self._note_lives(infos.get("reset_info", {}))
+        lives_lost = [index for index in fallen if not (ended[index] or is_idle[index])]
+        return Outcome(last, figures[0], endings, stepped, lives_lost)
+
+    def _note_lives(self, infos: Mapping[str, Any]) -> list[int]:
+        """Returns the members that have fewer than before."""
+        before = self._lives
+        if _LIVES not in infos:
+            return []
+        self._lives = [member_info(infos, i).get(_LIVES, own) for i, own in enumerate(before)]
+        return [index for index, own in enumerate(before) if has_fallen(own, self._lives[index])]
 
 
 class _CopyLastObservation(Wrapper[Any, Any, Any, Any]):
@@ -151,61 +218,3 @@ class _CopyLastObservation(Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         observation, *rest = result = self.env.step(action)
         return (copy.deepcopy(observation), *rest) if result[2] or result[3] else result
-
-
-def autoreset_mode(env: AnyVectorEnv) -> AutoresetMode:
-    # The attribute comes first, since vector environments of one class share their metadata.
-    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-
-
-def check_last_observations(env: AnyVectorEnv) -> None:
-    """Members in other processes are out of `_CopyLastObservation`'s reach, so tries one out."""
-    base = env.unwrapped
-    if autoreset_mode(env) is not AutoresetMode.SAME_STEP or not isinstance(base, AsyncVectorEnv):
-        return
-    with contextlib.closing(base.env_fns[0]()) as member:
-        observation = member.reset(seed=0)[0]
-        before = pickle.dumps(observation)
-        mask = read_mask(member, member.reset(seed=1)[1])
-        if mask is None:  # Any action will do.
-            member.step(member.action_space.sample())
-        if pickle.dumps(observation) != before:
-            raise EnvError(
-                "This environment reuses its observation array, so a same-step AsyncVectorEnv "
-                "loses each episode's last observation. Return a copy, or use another mode."
-            )
-
-
-def read_masks(env: AnyVectorEnv, infos: Any) -> list[Any]:
-    """Each member's action mask, or `None` where it gives none."""
-    if MASK in (infos := _as_infos(infos)):
-        return [_member_info(infos, index).get(MASK) for index in range(env.num_envs)]
-    base: Any = env.unwrapped
-    if any(hasattr(layer, MASK_ATTRIBUTE) for layer in layers_of(env)):
-        return list(Call(MASK_ATTRIBUTE).on(env, 0))
-    if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", MASK_ATTRIBUTE)):
-        return list(base.call(MASK_ATTRIBUTE))
-    return [None] * env.num_envs
-
-
-def _as_infos(infos: Any) -> Mapping[str, Any]:
-    if not isinstance(infos, Mapping | None):
-        raise EnvError("A vector environment's info must be a dictionary. Remove DictInfoToList.")
-    return infos or {}
-
-
-def _member_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Vector infos hold an array for each key, and under `_key` which members gave it."""
-
-    def own(values: Any) -> Any:
-        if isinstance(values, Mapping):
-            return _member_info(values, index)
-        is_column = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-        return values[index] if is_column and index < len(values) else values
-
-    return {
-        key: own(values)
-        for key, values in infos.items()
-        if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }

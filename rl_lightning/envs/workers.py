@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot
+from rl_lightning.envs.batch import Ending, EnvBatch, Members, Outcome, Snapshot
 from rl_lightning.envs.contract import BadOutput
 from rl_lightning.envs.info import Report
 from rl_lightning.envs.layers import Call
@@ -58,17 +58,17 @@ class WorkerEnvs(EnvBatch):
                 requests[worker] = "reset", local, [seeds[place] for place in own]
         return _concatenate(self._ask(requests))
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> Outcome:
+    def step(self, actions: np.ndarray, active: Members) -> Outcome:
         outcomes: list[Outcome] = self._ask(
             {w: ("step", actions[w.indices], w.own(active)) for w in self._workers}
         )
-        rewards, lives_lost = [], []
+        lives_lost = []
         endings: dict[int, Ending] = {}
         for worker, outcome in zip(self._workers, outcomes, strict=True):
-            rewards += outcome.rewards
             endings |= {worker.indices[index]: ending for index, ending in outcome.endings.items()}
             lives_lost += [worker.indices[index] for index in outcome.lives_lost]
         observations = _concatenate([outcome.observations for outcome in outcomes])
+        rewards = np.concatenate([outcome.rewards for outcome in outcomes])
         return Outcome(observations, rewards, endings, active, lives_lost)
 
     def apply(self, call: Call, indices: Sequence[int]) -> list[Any]:
@@ -143,7 +143,7 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
 
-    def own(self, indices: Sequence[int]) -> list[int]:
+    def own(self, indices: Members) -> list[int]:
         return [index - self.indices.start for index in indices if index in self.indices]
 
     def send(self, *message: Any) -> None:

@@ -12,6 +12,7 @@ from rl_lightning import seeding
 from rl_lightning.compiling.choice import WITHOUT_A_BUILD
 from rl_lightning.compiling.quick import History, Quick, Watch, Work
 from rl_lightning.compiling.recording import Replay
+from rl_lightning.envs.arrays import Array, Device, on
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.collector import Act
 from rl_lightning.policies.policy import Choice, Policy
@@ -24,25 +25,27 @@ class Actor:
     bit of a matrix product can depend on that.
     """
 
-    def __init__(self, policy: Policy, rows: int) -> None:
+    def __init__(self, policy: Policy, rows: int, home: Device = None) -> None:
+        """With a `home`, inputs and choices are tensors that stay there, and nothing waits."""
         self.policy = policy
         self.rows = rows
         self._device = policy.device
-        self._on_cuda = self._device.type == "cuda"
+        self._home = home
+        self._on_cuda = self._device.type == "cuda" and home is None
         blank = policy.layout.blank_inputs(rows)
         self._inputs = {name: self._buffer(array) for name, array in blank.items()}
         self._noise = self._buffer(np.zeros((rows, *policy.noise_shape), np.float32))
-        self._input_views = [(name, tensor.numpy()) for name, tensor in self._inputs.items()]
-        self._noise_view = self._noise.numpy()
-        self._output_views: list[np.ndarray | None] = []
+        self._input_views = [(name, on(home, tensor)) for name, tensor in self._inputs.items()]
+        self._noise_view = on(home, self._noise)
+        self._output_views: list[Array | None] = []
         self.quick: Quick | None = None
         """Of `work`."""
 
-    def __call__(self, inputs: Arrays, noise: np.ndarray | float) -> list[Any]:
+    def __call__(self, inputs: Arrays, noise: Array | float) -> list[Any]:
         """The fields of the policy's `Choice`, as arrays."""
         for name, view in self._input_views:
             view[...] = inputs[name]
-        self._noise_view[...] = noise
+        self._noise_view[...] = noise if self._home is None else on(self._home, noise)
         if (quick := self.quick) is not None and quick.is_due():
             quick.refresh()
         if quick is None or (runner := quick.runner) is None:
@@ -50,7 +53,8 @@ class Actor:
         runner.function(runner.state)
         if self._on_cuda:
             torch.cuda.current_stream().synchronize()
-        return [view if view is None else view.copy() for view in self._output_views]
+        copy: Any = np.ndarray.copy if self._home is None else Tensor.clone
+        return [view if view is None else copy(view) for view in self._output_views]
 
     def quicken(self, watch: Watch) -> None:
         """Without a build, and with the same results to the last bit."""
@@ -63,7 +67,7 @@ class Actor:
         with seeding.globals_restored():
             example = self._choose_eagerly()
         outputs = [part if part is None else self._buffer(part) for part in example]
-        self._output_views = [part if part is None else part.numpy() for part in outputs]
+        self._output_views = [part if part is None else on(self._home, part) for part in outputs]
         buffers = [*self._inputs.values(), self._noise, *(o for o in outputs if o is not None)]
 
         def run(state: Sequence[Tensor], _: Sequence[Tensor], replay: Replay) -> list[Tensor]:
@@ -82,9 +86,9 @@ class Actor:
             output.copy_(part, non_blocking=self._on_cuda)
 
     def _choose_eagerly(self) -> list[Any]:
-        with torch.inference_mode():
+        with torch.inference_mode() if self._home is None else torch.no_grad():
             choice = self._choose(self._inputs, self._noise)
-        return [part if part is None else part.cpu().numpy() for part in choice]
+        return [part if part is None else on(self._home, part) for part in choice]
 
     def _choose(self, inputs: dict[str, Tensor], noise: Tensor) -> Choice:
         if self._device.type != "cpu":
@@ -92,9 +96,10 @@ class Actor:
             inputs, noise = {name: move(tensor) for name, tensor in inputs.items()}, move(noise)
         return self.policy(inputs, noise)
 
-    def _buffer(self, array: np.ndarray) -> Tensor:
+    def _buffer(self, array: Array) -> Tensor:
         """Pinned memory lets a CUDA graph hold the copies to the device and back."""
-        return torch.tensor(array).pin_memory() if self._on_cuda else torch.tensor(array)
+        tensor = torch.tensor(on(None, array), device=self._home)
+        return tensor.pin_memory() if self._on_cuda else tensor
 
 
 def evaluating(actor: Actor, source: np.random.Generator | None) -> Act:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl_lightning.envs.batch import Ending, EnvBatch, Outcome, Snapshot
+from rl_lightning.envs.arrays import Array, merge_rows, on, take
+from rl_lightning.envs.batch import Ending, EnvBatch, Members, Outcome, Snapshot
 from rl_lightning.envs.contract import BadOutput
 from rl_lightning.envs.layers import Call
 from rl_lightning.envs.layout import Arrays, Layout
@@ -16,6 +17,7 @@ from rl_lightning.errors import EnvError
 from rl_lightning.experience.episode_log import EpisodeLog
 
 _ENDLESS_STEPS = 10_000
+_NO_CHOICE = "an action mask that forbids every action. Allow one, or end the episode."
 
 Act = Callable[[Arrays], Sequence[Any]]
 """From a policy's inputs to the fields of its `Choice`, as arrays."""
@@ -35,17 +37,17 @@ class Step(NamedTuple):
     """One step of a batch. Each array has a row for every environment, and never changes."""
 
     observations: Arrays
-    actions: np.ndarray
-    rewards: list[float]
+    actions: Array
+    rewards: np.ndarray
     next_observations: Arrays
     endings: dict[int, Ending]
-    stepped: Sequence[int]
+    stepped: Members
     """The environments whose rows are real."""
     lives_lost: Sequence[int]
-    scores: np.ndarray | None = None
+    scores: Array | None = None
 
-    def real_rows(self, rows: np.ndarray) -> np.ndarray:
-        return rows if len(self.stepped) == len(rows) else rows[self.stepped]
+    def real_rows(self, rows: Array) -> Array:
+        return rows if len(self.stepped) == len(rows) else take(rows, np.asarray(self.stepped))
 
 
 class Recovery(NamedTuple):
@@ -97,7 +99,8 @@ class Collector:
         if self._inputs is None:
             lost = []
         elif lost:
-            self._inputs = _replace_rows(self._inputs, lost, self._start_episodes(lost))
+            fresh = self._start_episodes(lost)
+            self._inputs = _replace_rows(self._inputs, lost, fresh) if envs.replayable else fresh
         return Recovery(lost, [*changed, *log.calls.unsaved])
 
     def remember(self, with_attributes: bool = True) -> None:
@@ -117,17 +120,24 @@ class Collector:
         return self._envs.apply(call, self._everyone)
 
     def take_steps(self, count: int, act: Act) -> Iterator[Step]:
-        """`count` steps of every environment. Episodes carry on from call to call."""
+        """`count` steps of every environment. Episodes carry on from call to call.
+
+        On a device, all are under way before the host asks for the outcome of the first.
+        """
         if self._inputs is None:
             self._inputs = self._start_episodes(self._everyone)
         while count:
-            step = self._step(self._inputs, act, self._everyone)
-            self._inputs = step.next_observations
-            if step.endings:
-                self._inputs = self._restart(self._inputs, list(step.endings))
-            if step.stepped:
-                count -= 1
-                yield step
+            pending = []
+            for _ in range(1 if self._envs.device is None else count):
+                self._inputs, finish = self._begin_step(self._inputs, act, self._everyone)
+                pending.append(finish)
+            for finish in pending:
+                step = finish()
+                if step.endings:
+                    self._inputs = self._restart(self._inputs, list(step.endings))
+                if len(step.stepped):
+                    count -= 1
+                    yield step
 
     def play_episodes(self, count: int, act: Act, limit: float = math.inf) -> Iterator[Step]:
         """`count` whole episodes, each cut at `limit` steps.
@@ -139,8 +149,8 @@ class Collector:
         while active := [index for index in self._everyone if remaining[index]]:
             inputs, began = self._start_episodes(self._everyone), self.total_steps
             while active:
-                step = self._step(inputs, act, active)
-                inputs = step.next_observations
+                inputs, finish = self._begin_step(inputs, act, active)
+                step = finish()
                 may_be_long = self.total_steps - began >= limit
                 cut = self._cut_long_episodes(step, limit) if may_be_long else []
                 yield step
@@ -161,7 +171,7 @@ class Collector:
             "snapshots": self._snapshots,
         }
         if self._inputs is not None:
-            state["inputs"] = {name: torch.tensor(rows) for name, rows in self._inputs.items()}
+            state["inputs"] = {n: torch.tensor(on(None, rows)) for n, rows in self._inputs.items()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,39 +181,59 @@ class Collector:
         if "inputs" in state:
             self._inputs = {name: rows.numpy() for name, rows in state["inputs"].items()}
 
-    def _step(self, inputs: Arrays, act: Act, active: list[int]) -> Step:
+    def _begin_step(
+        self, inputs: Arrays, act: Act, active: list[int]
+    ) -> tuple[Arrays, Callable[[], Step]]:
+        """The inputs for the next step, and a function that waits for the rest of this one."""
         actions, env_actions, memory, scores = act(inputs)
         try:
-            outcome = self._envs.step(env_actions, active)
-            self._check(outcome)
+            move = self._envs.begin_step(env_actions, active)
+            stuck = self._unblock(move.observations)
         except BadOutput as fault:
             raise self._locate(fault, f"its step {self.total_steps + 1:,}") from None
-        raw, rewards, endings, stepped, lives_lost = outcome
-        next_inputs = self.layout.next_inputs(inputs, raw, memory)
-        if len(stepped) < len(active):  # These spent the step on a vector environment's reset.
-            waking = sorted(set(active) - set(stepped))
-            fresh = self.layout.first_inputs({name: rows[waking] for name, rows in raw.items()})
-            next_inputs = _replace_rows(next_inputs, waking, fresh)
+        following = next_inputs = self.layout.next_inputs(inputs, move.observations, memory)
+        if move.fresh is not None:
+            self._unblock(move.fresh)
+            following = merge_rows(move.renewed, self.layout.first_inputs(move.fresh), next_inputs)
 
-        log = self._log
-        log.record(env_actions, rewards, stepped)
-        for index, ending in endings.items():
-            self.finished.append(Episode(log.scores[index], log.lengths[index], ending.report))
-        return Step(inputs, actions, rewards, next_inputs, endings, stepped, lives_lost, scores)
+        def finish() -> Step:
+            try:
+                self._check(outcome := move.outcome(), stuck)
+                if move.fresh is not None and move.fresh is not move.observations:
+                    self.layout.check_values(move.fresh)
+            except BadOutput as fault:
+                raise self._locate(fault, f"its step {self.total_steps + 1:,}") from None
+            _, rewards, endings, stepped, lives_lost = outcome
+            self._log.record(env_actions if self._envs.replayable else None, rewards, stepped)
+            if endings:
+                self._count_episodes(endings)
+            return Step(inputs, actions, rewards, next_inputs, endings, stepped, lives_lost, scores)
+
+        return following, finish
+
+    def _count_episodes(self, endings: dict[int, Ending], cut: bool = False) -> None:
+        log, rows = self._log, list(endings)
+        scores, lengths = log.scores[rows].tolist(), log.lengths[rows].tolist()
+        self.finished += [
+            Episode(score, length, ending.report, cut)
+            for score, length, ending in zip(scores, lengths, endings.values(), strict=True)
+        ]
 
     def _cut_long_episodes(self, step: Step, limit: float) -> list[int]:
-        log = self._log
-        cut = [i for i in step.stepped if log.lengths[i] >= limit and i not in step.endings]
-        reports = self._envs.reports() if cut else []
-        for index in cut:
-            step.endings[index] = Ending(False, reports[index])
-            self.finished.append(
-                Episode(log.scores[index], log.lengths[index], reports[index], True)
-            )
+        lengths = self._log.lengths
+        cut = [int(i) for i in step.stepped if lengths[i] >= limit and i not in step.endings]
+        if cut:
+            reports = self._envs.reports()
+            endings = {index: Ending(False, reports[index]) for index in cut}
+            step.endings.update(endings)
+            self._count_episodes(endings, cut=True)
         return cut
 
     def _restart(self, inputs: Arrays, indices: list[int]) -> Arrays:
         """After their episodes have ended."""
+        if not self._envs.replayable:
+            self._log.clear(indices)
+            return inputs
         fresh = self._start_episodes(indices, self._envs.steps_per_seed)
         return _replace_rows(inputs, indices, fresh)
 
@@ -217,34 +247,35 @@ class Collector:
             raw = self._envs.reset(indices, seeds)
             try:
                 self.layout.check_values(raw)
-                # A vector environment may answer with a last observation, until its next step.
-                self._check_masks(raw, range(len(indices) if self._envs.replayable else 0))
+                for row in self._unblock(raw):
+                    raise BadOutput(row, _NO_CHOICE)
             except BadOutput as fault:
                 raise BadOutput(indices[fault.index], fault.problem) from None
         except BadOutput as fault:
             raise self._locate(fault, f"a reset after its step {self.total_steps:,}") from None
         return self.layout.first_inputs(raw)
 
-    def _check(self, outcome: Outcome) -> None:
-        if not math.isfinite(sum(outcome.rewards)):
-            index = int(np.argmin(np.isfinite(outcome.rewards)))
+    def _check(self, outcome: Outcome, stuck: list[int]) -> None:
+        if np.count_nonzero(is_finite := np.isfinite(outcome.rewards)) < self.size:
+            index = int(np.argmin(is_finite))
             raise BadOutput(index, f"a reward that is not finite: {outcome.rewards[index]}.")
         self.layout.check_values(outcome.observations)
-        if self.layout.masked or self.layout.mask_leaves:
-            going_on = [index for index in outcome.stepped if index not in outcome.endings]
-            self._check_masks(outcome.observations, going_on)
+        for index in stuck:
+            if index in outcome.stepped and index not in outcome.endings:
+                raise BadOutput(index, _NO_CHOICE)
 
-    def _check_masks(self, raw: Arrays, must_choose: Sequence[int]) -> None:
+    def _unblock(self, raw: Arrays) -> list[int]:
+        """Allows all actions in the rows that allow none, and returns those rows.
+
+        After an episode's end nothing is chosen, but a max is taken.
+        """
         layout = self.layout
         if (masks := layout.mask(raw)) is None:
-            return
-        for row in np.flatnonzero(rows_without_choice(masks, layout.choices)).tolist():
-            if row in must_choose:
-                problem = "an action mask that forbids every action. Allow one, or end the episode."
-                raise BadOutput(row, problem)
-            # After an episode's end nothing is chosen, but a max is taken.
-            for name in [MASK] if layout.masked else [leaf.name for leaf in layout.mask_leaves]:
-                raw[name][row] = 1
+            return []
+        rows: list[int] = np.flatnonzero(rows_without_choice(masks, layout.choices)).tolist()
+        for name in [MASK] if layout.masked else [leaf.name for leaf in layout.mask_leaves]:
+            raw[name][rows] = 1
+        return rows
 
     def _locate(self, fault: BadOutput, when: str) -> EnvError:
         return EnvError(f"At {when}, {self._role} environment {fault.index} gave {fault.problem}")

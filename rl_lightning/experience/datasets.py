@@ -77,16 +77,23 @@ class RolloutDataset(ExperienceDataset[Transitions]):
         return join(self.stream.take_steps(self.n_steps))
 
     def minibatches(self, rows: Batch) -> Iterator[Batch]:
-        """`n_epochs` shuffled passes. For a policy with memory, it shuffles sequences of rows."""
+        """`n_epochs` shuffled passes. For a policy with memory, it shuffles sequences of rows.
+
+        Where resets left the rollout short, some rows come twice to fill each pass's last batch,
+        since a build takes only one size.
+        """
         first, length = columns(rows)[0], self._length
         count = min(self.stream.ranks.gather(len(first)))  # All ranks must update equally often.
         starts = np.minimum(np.arange(0, count, length), count - length)
         sequences = starts[:, None] + np.arange(length)
+        missing = self.stream.idle_rows + len(first) - count
+        spare = min(-sequences.size % self.batch_size, missing) // length
         for _ in range(self.n_epochs):
             if sequences.size == len(first) == self.batch_size:
                 yield rows
                 continue
-            shuffled = sequences[self.stream.shuffling.permutation(len(sequences))]
+            drawn = self.stream.shuffling.permutation(len(sequences))
+            shuffled = sequences[np.resize(drawn, len(drawn) + spare)]
             order = to_device(torch.from_numpy(shuffled.ravel()), self.stream.policy.device)
             yield from split_rows(take_rows(rows, order), self.batch_size)
 
@@ -144,7 +151,8 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         layout = stream.policy.layout
         if stream.replay is None:
             actions = Actor(stream.policy, 1)(layout.blank_inputs(1), 0.0)[0]
-            own = buffer_size, layout, priority_alpha, stream.ranks.on_this_machine, actions
+            local_ranks = stream.ranks.on_this_machine
+            own = buffer_size, layout, priority_alpha, local_ranks, actions, stream.device
             is_plain = hindsight_share is None
             stream.replay = ReplayBuffer(*own) if is_plain else HindsightReplay(stream, *own)
         self.replay = stream.replay

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_lightning.envs.batch import EnvBatch, Snapshot
+from rl_lightning.envs.batch import EnvBatch, Members, Snapshot
 from rl_lightning.envs.layers import Call
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.calls import CallLog
@@ -23,8 +23,8 @@ MAX_BYTES = 2**26
 class EpisodeLog:
     def __init__(self, size: int) -> None:
         self.seeds = [0] * size
-        self.scores = [0.0] * size
-        self.lengths = [0] * size
+        self.scores = np.zeros(size)
+        self.lengths = np.zeros(size, np.int64)
         self.calls = CallLog()
         self.total_steps = 0
         self._earlier = [0] * size
@@ -37,7 +37,7 @@ class EpisodeLog:
 
     def age(self, index: int) -> int:
         """The steps that this environment has taken since it was last seeded."""
-        return self._earlier[index] + self.lengths[index]
+        return self._earlier[index] + int(self.lengths[index])
 
     def begin(self, indices: Sequence[int], seeds: Sequence[int | None]) -> None:
         for index, seed in zip(indices, seeds, strict=True):
@@ -51,18 +51,28 @@ class EpisodeLog:
         for _ in range(len(self._actions) - self.total_steps + min(self._seeded_at)):
             self._actions.popleft()
 
-    def record(self, actions: np.ndarray, rewards: list[float], stepped: Sequence[int]) -> None:
-        scores, lengths = self.scores, self.lengths
-        for index in stepped:
-            scores[index] += rewards[index]
-            lengths[index] += 1
+    def clear(self, indices: list[int]) -> None:
+        """For episodes that start by themselves."""
+        self.scores[indices] = self.lengths[indices] = 0
+
+    def record(self, actions: np.ndarray | None, rewards: np.ndarray, stepped: Members) -> None:
+        """Without `actions`, the step cannot be played again."""
+        if len(stepped) == len(rewards):
+            self.scores += rewards
+            self.lengths += 1
+        else:
+            self.scores[stepped] += rewards[stepped]
+            self.lengths[stepped] += 1
         self.total_steps += 1
+        if actions is None:
+            return
         self._actions.append(actions)
         if len(self._actions) > MAX_STEPS or len(self._actions) * actions.nbytes > MAX_BYTES:
             self._actions.popleft()
 
     def call(self, envs: EnvBatch, call: Call) -> list[Any]:
-        return self.calls.apply(envs, call, self.total_steps, min(self._calls_before))
+        settled = min(self._calls_before) if envs.replayable else None
+        return self.calls.apply(envs, call, self.total_steps, settled)
 
     def replay(
         self, envs: EnvBatch, snapshots: Sequence[Snapshot], latest: Arrays, *, with_calls: bool
@@ -108,8 +118,8 @@ class EpisodeLog:
     def state_dict(self) -> dict[str, Any]:
         return {
             "seeds": list(self.seeds),
-            "scores": list(self.scores),
-            "lengths": list(self.lengths),
+            "scores": self.scores.tolist(),
+            "lengths": self.lengths.tolist(),
             "earlier": list(self._earlier),
             "actions": torch.from_numpy(self._recent_actions()),
             "calls": self.calls.state_dict(),
@@ -117,7 +127,8 @@ class EpisodeLog:
         }
 
     def load_state_dict(self, state: dict[str, Any], total_steps: int) -> None:
-        self.seeds, self.scores, self.lengths = state["seeds"], state["scores"], state["lengths"]
+        self.seeds = state["seeds"]
+        self.scores[:], self.lengths[:] = state["scores"], state["lengths"]
         self._earlier, self._calls_before = state["earlier"], state["calls_before"]
         self._actions = deque(state["actions"].numpy())
         self.calls.load_state_dict(state["calls"])

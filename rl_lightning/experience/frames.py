@@ -1,10 +1,10 @@
 """The observations of a replay buffer, each frame kept once however many stacks it is part of."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rl_lightning.envs.arrays import Array, Device, empty, on, take
 from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.envs.masks import MASK
 
@@ -15,66 +15,63 @@ class FramePool:
     A stack of observations is then a row of slot numbers.
     """
 
-    def __init__(self, layout: Layout, size: int) -> None:
+    def __init__(self, layout: Layout, size: int, device: Device) -> None:
+        self.device = device
         self._depth = layout.frames
         self._free: list[int] = []
         self._used = 0
         """Slots from here on have never been handed out."""
         self._layout = layout
-        self._size = size
-        # The system lends memory as it is first written, so unused slots cost nothing.
-        self._arrays = {
-            name: np.empty((size, *row.shape[1:]), row.dtype)
-            for name, row in self._newest(layout.blank_inputs(1)).items()
-        }
+        self._blank = self.newest(layout.blank_inputs(1))
+        self._arrays: Arrays = {}
+        self._allocate(size)
 
-    def claim(self) -> int:
-        if self._free:
-            return self._free.pop()
-        self._used += 1
-        if self._used > self._size:
-            self._grow()
-        return self._used - 1
+    def newest(self, inputs: Arrays) -> Arrays:
+        """The last frame of each row."""
+        return inputs if self._depth == 1 else inputs | self._layout.newest(inputs)
 
-    def release(self, slots: list[int]) -> None:
-        self._free += dict.fromkeys(slots)
-
-    def write(self, slots: list[int], inputs: Arrays, rows: Sequence[int]) -> None:
-        """Keeps the last frame of these rows."""
-        frames = inputs if self._depth == 1 else self._newest(inputs)
+    def store(self, frames: Arrays) -> np.ndarray:
+        """Returns a slot for each row."""
+        count = len(next(iter(frames.values())))
+        reused, first = self._free[max(len(self._free) - count, 0) :], self._used
+        del self._free[len(self._free) - len(reused) :]
+        self._used += count - len(reused)
+        self._make_room()
+        slots = np.array([*reused, *range(first, self._used)], np.int64)
         for name, array in self._arrays.items():
-            if len(slots) == 1:  # Several times quicker than indexing by a list.
-                array[slots[0]] = frames[name][rows[0]]
-            else:
-                array[slots] = (
-                    frames[name] if len(rows) == len(frames[name]) else frames[name][rows]
-                )
-
-    def store_stack(self, inputs: Arrays, row: int) -> list[int]:
-        """Slots for one row's whole stack. A frame that only pads the stack shares a slot."""
-        slots: list[int] = []
-        previous: Arrays = {}
-        for depth in range(self._depth):
-            frame = {
-                name: rows[row] if name == MASK or self._depth == 1 else rows[row, depth]
-                for name, rows in inputs.items()
-            }
-            if slots and all(np.array_equal(frame[name], previous[name]) for name in frame):
-                slots.append(slots[-1])
-            else:
-                slots.append(self.claim())
-                for name, array in self._arrays.items():
-                    array[slots[-1]] = frame[name]
-            previous = frame
+            array[on(self.device, slots)] = on(self.device, frames[name])
         return slots
+
+    def store_stacks(self, inputs: Arrays, rows: np.ndarray) -> np.ndarray:
+        """Slots `[rows, depth]` for whole stacks. A frame that only pads a stack shares a slot."""
+        stacks = {name: take(array, rows) for name, array in inputs.items()}
+        if self._depth == 1:
+            return self.store(stacks)[:, None]
+        is_new = np.zeros((len(rows), self._depth), bool)
+        is_new[:, 0] = True
+        for name in stacks.keys() - {MASK}:
+            differs = stacks[name][:, 1:] != stacks[name][:, :-1]
+            is_new[:, 1:] |= on(None, differs.reshape(len(rows), self._depth - 1, -1).any(2))
+        owners, depths = is_new.nonzero()
+        frames = {
+            name: array[owners] if name == MASK else array[owners, depths]
+            for name, array in stacks.items()
+        }
+        return self.store(frames)[is_new.cumsum() - 1].reshape(is_new.shape)
+
+    def release(self, slots: np.ndarray) -> None:
+        self._free += slots.tolist()
 
     def read(self, slots: np.ndarray, into: Arrays) -> None:
         """A policy's inputs, from slots `[rows, depth]`."""
         for name, array in self._arrays.items():
             wanted = slots[:, -1] if name == MASK or self._depth == 1 else slots
-            array.take(wanted, 0, into[name], "clip")  # Any other mode copies twice.
+            if self.device is None:
+                array.take(wanted, 0, into[name], "clip")  # Any other mode copies twice.
+            else:
+                into[name][...] = take(array, wanted)
 
-    def take(self, name: str, slots: np.ndarray) -> np.ndarray:
+    def take(self, name: str, slots: np.ndarray) -> Array:
         return self._arrays[name][slots]
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,18 +79,21 @@ class FramePool:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._used, self._free = state["used"], state["free"]
-        if self._used > self._size:
-            self._grow()
+        self._make_room()
 
-    def filled(self) -> list[np.ndarray]:
+    def filled(self) -> list[Array]:
         return [array[: self._used] for array in self._arrays.values()]
 
-    def _newest(self, inputs: Arrays) -> Arrays:
-        return inputs | self._layout.newest(inputs)
-
-    def _grow(self) -> None:
+    def _make_room(self) -> None:
         """Each episode takes a frame more than it has steps, so short ones can outgrow the pool."""
-        self._size = self._used * 5 // 4
-        for name, array in self._arrays.items():
-            self._arrays[name] = np.empty((self._size, *array.shape[1:]), array.dtype)
-            self._arrays[name][: len(array)] = array
+        if self._used > self._size:
+            self._allocate(self._used * 5 // 4)
+
+    def _allocate(self, size: int) -> None:
+        """The system lends memory as it is first written, so unused slots cost nothing."""
+        self._size = size
+        for name, row in self._blank.items():
+            array = empty(self.device, size, row)
+            if name in self._arrays:
+                array[: len(self._arrays[name])] = self._arrays[name]
+            self._arrays[name] = array

@@ -77,7 +77,7 @@ class HindsightReplay(ReplayBuffer):
         super().load(state, fill)
         self._infos, self._lengths = state["infos"], state["lengths"]
 
-    def filled(self) -> list[np.ndarray]:
+    def filled(self) -> list[Any]:
         own: list[np.ndarray] = [self._surplus, self._ended_by_goal, self._steps_left]
         return super().filled() + [array[: len(self)] for array in own]
 
@@ -104,7 +104,7 @@ class HindsightReplay(ReplayBuffer):
         horizon = 1 / max(1 - (self._stream.signal.scale_rewards_at or 0), 1 / _LONGEST_HORIZON)
         rewards = self._stream.signal.clipped(np.array([note.best_reward for note in notes]))
         returns = rewards * np.where([note.best_ends for note in notes], 1, horizon)
-        statistics.imagine({self._desired.name: goals}, returns.tolist())
+        statistics.imagine({self._desired.name: goals}, returns)
 
     def _reached(self, rows: np.ndarray) -> np.ndarray:
         """The goals that these steps achieved, as the environment gave them."""

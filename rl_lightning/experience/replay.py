@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.layout import Layout
+from rl_lightning.envs.arrays import Array, Device, concatenate, device_of, on
+from rl_lightning.envs.layout import Arrays, Layout
 from rl_lightning.experience.batches import map_columns
 from rl_lightning.experience.collector import Step
 from rl_lightning.experience.frames import FramePool
@@ -34,11 +35,15 @@ class Sample(NamedTuple):
 class SampleRoom:
     """Tensors that samples are read into again and again, which is quicker than making new ones."""
 
-    def __init__(self, layout: Layout, actions: np.ndarray, rows: int) -> None:
+    def __init__(self, layout: Layout, actions: np.ndarray, rows: int, device: Device) -> None:
         inputs, numbers = layout.blank_inputs(rows), np.zeros(rows, np.float32)
         blank = Sample(inputs, _like(actions, rows), numbers, inputs, numbers)  # type: ignore[arg-type]
         self.tensors: Sample = map_columns(torch.tensor, blank)
         self.arrays = map_columns(Tensor.numpy, self.tensors)
+        for name in ("observations", "next_observations") if device else ():
+            own = {key: on(device, each) for key, each in getattr(self.tensors, name).items()}
+            for sample in (self.tensors, self.arrays):
+                getattr(sample, name).update(own)
 
     def part(self, rows: slice) -> Self:
         part = copy.copy(self)
@@ -59,8 +64,12 @@ class ReplayBuffer:
         alpha: float | None = None,
         local_ranks: int = 1,
         actions: np.ndarray = _CHOICES,
+        device: Device = None,
     ) -> None:
-        """With `alpha`, rows are sampled by priority. `actions` shows their shape and type."""
+        """With `alpha`, rows are sampled by priority. `actions` shows their shape and type.
+
+        `device` holds the observations.
+        """
         frames = int(capacity * (1 + _SPARE_FRAMES))
         size = frames * layout.row_bytes() / layout.frames + capacity * (
             4 * layout.frames + 24 + actions.nbytes
@@ -70,7 +79,7 @@ class ReplayBuffer:
         self.capacity = capacity
         self._layout = layout
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
-        self._pool = FramePool(layout, frames)
+        self._pool = FramePool(layout, frames, device)
         index = np.int32 if capacity * (layout.frames + 1) < 2**31 else np.int64
         self._slots = np.empty((capacity, layout.frames + 1), index)
         self._following = np.empty(capacity, index)
@@ -81,28 +90,48 @@ class ReplayBuffer:
         self.drawn = np.empty(0, index)
         """The rows of the latest sample."""
         self._added = 0
-        self._latest: dict[int, int] = {}
+        self._latest = np.empty(0, np.int64)
         """For each environment in the middle of an episode, the number of its newest transition."""
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
     def add(self, steps: Sequence[Step]) -> None:
-        first = self._added
-        for step in steps:
-            # Frames must be written before their rows can be evicted.
-            for start in range(0, len(step.stepped), self.capacity):
-                envs = step.stepped[start : start + self.capacity]
-                self._pool.write(
-                    [self._add_row(step, env) for env in envs], step.next_observations, envs
-                )
+        held, capacity = len(self), self.capacity
+        links = [self._link(step) for step in steps]
+        # Of more rows than there is room for, the first would be gone again at once.
+        before, terminated = (concatenate(each)[-capacity:] for each in zip(*links, strict=True))
+        rows = np.arange(self._added - len(before), self._added) % capacity
+
+        def column(parts: Iterable[Array]) -> Array:
+            return concatenate(list(map(Step.real_rows, steps, parts)))[-capacity:]
+
+        def columns(inputs: list[Arrays]) -> Arrays:
+            return {name: column([each[name] for each in inputs]) for name in inputs[0]}
+
+        if self._added > capacity:
+            self._evict(rows[rows < held])
+        pool, slots = self._pool, self._slots
+        self._actions[rows] = on(None, column([step.actions for step in steps]))
+        self._rewards[rows] = column([step.rewards for step in steps])
+        self._terminated[rows], self._following[rows] = terminated, _NONE
         if self.priorities is not None:
-            self.priorities.admit(np.arange(first, self._added) % self.capacity)
+            self.priorities.admit(rows)
+        slots[rows, -1] = pool.store(columns([pool.newest(s.next_observations) for s in steps]))
+
+        goes_on = before >= max(self._added - capacity, 0)
+        if len(starts := (~goes_on).nonzero()[0]):
+            stacks = columns([step.observations for step in steps])
+            slots[rows[starts], :-1] = pool.store_stacks(stacks, starts)
+            rows, before = rows[goes_on], before[goes_on]
+        before = before % capacity
+        self._following[before] = rows
+        for depth in reversed(range(self._layout.frames)):  # The row before may be new as well.
+            slots[rows, depth] = slots[before, depth + 1]
 
     def cut(self, envs: Iterable[int]) -> None:
         """These environments have left their episodes unfinished."""
-        for env in envs:
-            self._latest.pop(env, None)
+        self._latest[[env for env in envs if env < len(self._latest)]] = _NONE
 
     def choose(self, size: int, source: np.random.Generator) -> np.ndarray:
         """Rows by priority; or else different rows, each as likely as any other."""
@@ -121,11 +150,11 @@ class ReplayBuffer:
         self.priorities.update(self.drawn, errors[: len(self.drawn)].cpu().numpy())
 
     def room(self, rows: int) -> SampleRoom:
-        return SampleRoom(self._layout, self._actions, rows)
+        return SampleRoom(self._layout, self._actions, rows, self._pool.device)
 
     def sibling(self, capacity: int) -> "ReplayBuffer":
         """An empty, plain buffer for the same kind of steps."""
-        return ReplayBuffer(capacity, self._layout, actions=self._actions[:1])
+        return ReplayBuffer(capacity, self._layout, None, 1, self._actions[:1], self._pool.device)
 
     def read(
         self, rows: np.ndarray, gamma: float, n_steps: int = 1, into: SampleRoom | None = None
@@ -139,24 +168,27 @@ class ReplayBuffer:
         """All but the arrays, which `filled` offers without a copy."""
         return {
             "added": self._added,
-            "latest": dict(self._latest),
+            "latest": {env: n for env, n in enumerate(self._latest.tolist()) if n != _NONE},
             "pool": self._pool.state_dict(),
             "largest_priority": self.priorities and self.priorities.largest,
         }
 
     def load(self, state: dict[str, Any], fill: Callable[[np.ndarray], None]) -> None:
         """`fill` writes what was saved into each array of `filled`, in turn."""
-        self._added, self._latest = state["added"], state["latest"]
+        self._added, latest = state["added"], state["latest"]
+        self._latest = np.full(max(latest, default=-1) + 1, _NONE)
+        self._latest[list(latest)] = list(latest.values())
         self._pool.load_state_dict(state["pool"])
         if self.priorities is not None:
             self.priorities.leaves[:] = 0
         for array in self.filled():
-            fill(array)
+            fill(own := on(None, array))
+            array[...] = on(device_of(array), own)
         if self.priorities is not None:
             self.priorities.largest = state["largest_priority"]
             self.priorities.rebuild()
 
-    def filled(self) -> list[np.ndarray]:
+    def filled(self) -> list[Array]:
         """Views of all that is in use."""
         arrays: list[np.ndarray] = [
             self._actions,
@@ -198,35 +230,29 @@ class ReplayBuffer:
             (slots if last is rows else self._slots.take(last, 0))[:, 1:], next_observations
         )
 
-    def _add_row(self, step: Step, env: int) -> int:
-        """Returns the slot for the frame that followed."""
-        capacity, number = self.capacity, self._added
-        row = number % capacity
-        if number >= capacity:
-            self._evict(row)
-        before = self._latest.pop(env, _NONE)
-        if before != _NONE and before > number - capacity:
-            self._following[before % capacity] = row
-            slots = self._slots[before % capacity].tolist()[1:]
-        else:
-            slots = self._pool.store_stack(step.observations, env)
-        slots.append(self._pool.claim())
-        self._slots[row], self._following[row] = slots, _NONE
-        self._actions[row], self._rewards[row] = step.actions[env], step.rewards[env]
-        ending = step.endings.get(env)
-        self._terminated[row] = env in step.lives_lost or (ending is not None and ending.terminated)
-        if ending is None:
-            self._latest[env] = number
-        self._added += 1
-        return slots[-1]
+    def _link(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers its real rows. For each: the number of its episode's step before, if there is
+        one, and whether it terminated."""
+        size, first = len(step.rewards), self._added
+        if len(self._latest) < size:
+            self._latest = np.append(self._latest, [_NONE] * (size - len(self._latest)))
+        self._added += len(step.stepped)
+        envs = slice(size) if len(step.stepped) == size else step.stepped
+        before, terminated = self._latest[envs].copy(), np.zeros(size, bool)
+        self._latest[envs] = np.arange(first, self._added)
+        for env, ending in step.endings.items():
+            self._latest[env], terminated[env] = _NONE, ending.terminated
+        for env in step.lives_lost:
+            terminated[env] = True
+        return before, terminated[envs]
 
-    def _evict(self, row: int) -> None:
-        """Frees the frames that the episode's next step, if there is one, does not share."""
-        slots = self._slots[row].tolist()
-        if self._following[row] == _NONE:
-            self._pool.release(slots)
-        elif slots[0] != slots[1]:
-            self._pool.release(slots[:1])
+    def _evict(self, rows: np.ndarray) -> None:
+        """Frees the frames that each episode's next step, if there is one, does not share."""
+        slots = self._slots[rows]
+        is_free = np.ones(slots.shape, bool)
+        is_free[:, :-1] = slots[:, :-1] != slots[:, 1:]  # Padding shares a slot.
+        is_free[self._following[rows] != _NONE, 1:] = False
+        self._pool.release(slots[is_free])
 
 
 def _like(actions: np.ndarray, rows: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rl_lightning.envs.arrays import Array, concatenate, on
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.collector import Step
 from rl_lightning.policies.normalizers import Moments, ReturnSummary
@@ -42,9 +43,9 @@ class UsualRewards:
         self.ordinary = 0.0
         """A reward up to this size changes nothing here."""
 
-    def bound(self, rewards: list[float]) -> list[float]:
+    def bound(self, rewards: np.ndarray) -> np.ndarray:
         self.steps += 1
-        if (size := max(map(abs, rewards))) <= self.ordinary:
+        if (size := float(np.abs(rewards).max())) <= self.ordinary:
             return rewards
         peaks, occasion = self.peaks, self.steps // _OCCASION_STEPS
         peaks[occasion] = max(size, peaks.get(occasion, 0.0))
@@ -53,7 +54,7 @@ class UsualRewards:
         least = min(peaks.values())
         self.ordinary = least if len(peaks) == _OCCASIONS else 0.0
         limit = _LEEWAY * least
-        return rewards if size <= limit else [min(max(each, -limit), limit) for each in rewards]
+        return rewards if size <= limit else rewards.clip(-limit, limit)
 
 
 class PendingStatistics:
@@ -63,37 +64,38 @@ class PendingStatistics:
         self._normalizers = policy.encoder.normalizers
         self._usual = UsualRewards()
         self._gamma = gamma
-        self._observations: dict[str, list[np.ndarray]] = {
+        self._observations: dict[str, list[Array]] = {
             name: [] for name in policy.encoder.normalizers
         }
-        self._returns: list[float] = []
-        self._running = [0.0] * n_envs
+        self._returns: list[np.ndarray] = []
+        self._running = np.zeros(n_envs)
         self._rows = self._rows_summarized = 0
 
     def add(self, steps: Sequence[Step]) -> None:
         if not self._observations and self._gamma is None:
             return
-        gamma, running, returns = self._gamma, self._running, self._returns
         for step in steps:
             self._rows += len(step.stepped)
             if self._observations:
                 frames = self._layout.newest(step.observations)
                 for name, pending in self._observations.items():
                     pending.append(step.real_rows(frames[name]))
-            if gamma is not None:
-                rewards = self._usual.bound(step.rewards)
-                for index in step.stepped:
-                    running[index] = gamma * running[index] + rewards[index]
-                    returns.append(running[index])
-                for index in step.endings:
-                    running[index] = 0.0
+            if self._gamma is not None:
+                returns = self._gamma * self._running + self._usual.bound(step.rewards)
+                self._returns.append(step.real_rows(returns))
+                if step.endings or len(step.stepped) < len(returns):
+                    self._running = np.zeros_like(returns)  # An idle one has just ended.
+                    self._running[step.stepped] = self._returns[-1]
+                    self.restart(list(step.endings))
+                else:
+                    self._running = returns
 
-    def imagine(self, observations: Arrays, returns: list[float]) -> None:
+    def imagine(self, observations: Arrays, returns: np.ndarray) -> None:
         """Values that learning will meet, though no step had them."""
         for name in observations.keys() & self._observations.keys():
             self._observations[name].append(observations[name])
         if self._gamma is not None:
-            self._returns += returns
+            self._returns.append(returns)
 
     def take_summary(self, *, may_wait: bool) -> Summary | None:
         """A few rows move the statistics little, except at first, so they may wait for more."""
@@ -102,27 +104,27 @@ class PendingStatistics:
             return None
         summary = Summary(
             {
-                name: self._normalizers[name].summarize(np.concatenate(rows))
+                name: self._normalizers[name].summarize(concatenate(rows))
                 for name, rows in self._observations.items()
             },
-            ReturnSummary.of(np.array(self._returns)) if self._returns else None,
+            ReturnSummary.of(concatenate(self._returns)) if self._returns else None,
         )
         self._observations = {name: [] for name in self._observations}
         self._returns, self._rows, self._rows_summarized = [], 0, self._rows_summarized + self._rows
         return summary
 
     def restart(self, envs: Sequence[int]) -> None:
-        for index in envs:
-            self._running[index] = 0.0
+        self._running = self._running.copy()  # It may be among the returns.
+        self._running[envs] = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "observations": {
-                name: [torch.from_numpy(np.concatenate(rows))] if rows else []
+                name: [torch.tensor(on(None, concatenate(rows)))] if rows else []
                 for name, rows in self._observations.items()
             },
-            "returns": list(self._returns),
-            "running": list(self._running),
+            "returns": [value for each in self._returns for value in each.tolist()],
+            "running": self._running.tolist(),
             "rows": (self._rows, self._rows_summarized),
             "usual": {**vars(self._usual), "peaks": dict(self._usual.peaks)},
         }
@@ -131,6 +133,7 @@ class PendingStatistics:
         self._observations = {
             name: [each.numpy() for each in rows] for name, rows in state["observations"].items()
         }
-        self._returns, self._running = state["returns"], state["running"]
+        self._returns = [np.array(state["returns"])] if state["returns"] else []
+        self._running = np.array(state["running"])
         self._rows, self._rows_summarized = state["rows"]
         vars(self._usual).update(state["usual"])

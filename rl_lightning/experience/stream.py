@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_lightning import seeding
+from rl_lightning.envs.arrays import Device
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.errors import EnvError
@@ -35,7 +36,7 @@ class LearningSignal(NamedTuple):
         if step.lives_lost and not self.terminal_on_life_loss:
             step = step._replace(lives_lost=())
         if self.clip_rewards:
-            step = step._replace(rewards=self.clipped(step.rewards).tolist())
+            step = step._replace(rewards=self.clipped(step.rewards))
         return step
 
 
@@ -57,6 +58,8 @@ class ExperienceStream:
         """Episodes that have ended, on all ranks. Whoever reads them clears the list."""
         self.began_at = 0
         """The run's count of steps before the latest ones were collected."""
+        self.idle_rows = 0
+        """Among those steps, the rows that were no real ones, as during a vector env's resets."""
         seeds = seeding.stream(seed, seeding.Purpose.EPISODES, ranks.index)
         self.collector = Collector(policy.layout, n_envs, seeds, "training")
         self.shuffling = seeding.stream(seed, seeding.Purpose.BATCHES, ranks.index)
@@ -65,6 +68,8 @@ class ExperienceStream:
         self.statistics = PendingStatistics(policy, n_envs, signal.scale_rewards_at)
         self._normalizers_are_stale = True
         self.signal = signal
+        self.device: Device = None
+        """Where the environment's tensors stay, if it has any and they can."""
         self.actor: Actor
         self.replay: ReplayBuffer | None = None
         self.demonstrations: ReplayBuffer | None = None
@@ -81,6 +86,7 @@ class ExperienceStream:
 
     def attach(self, envs: EnvBatch) -> Recovery:
         self.began_at = self.progress.timesteps
+        envs.device = self.device
         recovery = self.collector.attach(envs, with_calls=envs.is_new)
         envs.is_new = False
         self.statistics.restart(recovery.lost)
@@ -137,7 +143,7 @@ class ExperienceStream:
 
     def _act(self, inputs: Arrays) -> list[Any]:
         noise = self._noise.take()
-        if (choice := self.policy.choose_blindly(inputs, noise)) is not None:
+        if self.device is None and (choice := self.policy.choose_blindly(inputs, noise)):
             return [part if part is None else part.numpy() for part in choice]
         return self.actor(inputs, noise)
 
@@ -153,6 +159,7 @@ class ExperienceStream:
         self.statistics.add(steps)
 
         rows = sum([len(step.stepped) for step in steps])
+        self.idle_rows = len(steps) * collector.size - rows
         own = (rows, collector.finished, self.statistics.take_summary(may_wait=for_replay))
         collector.finished = []
         is_first, known = progress.timesteps == 0 and not self.is_cloned, len(self.episodes)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.envs.arrays import Array, concatenate, on, take
 from rl_lightning.experience.collector import Step
 
 
@@ -37,35 +38,44 @@ def join(steps: Sequence[Step]) -> Transitions:
         for index in step.lives_lost:  # The game plays on.
             terminated[index, time] = ends[index, time] = True
     ends[:, -1] = is_real[:, -1]
-    real = torch.from_numpy(np.flatnonzero(is_real))
+    real = np.flatnonzero(is_real)
 
     def rows(grid: Tensor) -> Tensor:
         flat = grid.flatten(0, 1)
-        return flat if len(real) == len(flat) else flat.index_select(0, real)
+        return flat if len(real) == len(flat) else flat.index_select(0, on(flat.device, real))
 
     scores = [step.scores for step in steps if step.scores is not None]
-    names, last = steps[0].observations, np.argwhere(ends).tolist()
+    names = steps[0].observations
     return Transitions(
-        {name: rows(_stack([step.observations[name] for step in steps], 1)) for name in names},
-        rows(_stack([step.actions for step in steps], 1)),
-        rows(torch.tensor(np.array([step.rewards for step in steps], np.float32).T)),
+        {name: rows(_stack([step.observations[name] for step in steps])) for name in names},
+        rows(_stack([step.actions for step in steps])),
+        rows(_stack([step.rewards for step in steps]).float()),
         rows(torch.tensor(terminated)),
         rows(torch.tensor(ends)),
-        {
-            name: _stack([steps[time].next_observations[name][index] for index, time in last], 0)
-            for name in names
-        },
-        rows(_stack(scores, 1) if scores else torch.empty(size, count, 0)),
+        _last_observations(steps, ends),
+        rows(_stack(scores) if scores else torch.empty(size, count, 0)),
     )
 
 
-def _stack(arrays: Sequence[np.ndarray], axis: int) -> Tensor:
-    """Straight into torch's memory, which is always aligned alike."""
-    shape = list(arrays[0].shape)
-    shape.insert(axis, len(arrays))
-    stacked = torch.empty(shape, dtype=getattr(torch, arrays[0].dtype.name))
+def _last_observations(steps: Sequence[Step], ends: np.ndarray) -> dict[str, Tensor]:
+    times, envs = np.nonzero(ends.T)
+    moments, firsts = np.unique(times, return_index=True)
+    groups = list(zip(moments.tolist(), np.split(envs, firsts[1:]), strict=True))
+    order, last = np.argsort(envs, kind="stable"), {}
+    for name in steps[0].observations:
+        parts = [take(steps[time].next_observations[name], own) for time, own in groups]
+        last[name] = take(torch.as_tensor(concatenate(parts)), order)
+    return last
+
+
+def _stack(arrays: Sequence[Array]) -> Tensor:
+    """`[environments, steps, ...]`, straight into torch's memory, which is always aligned alike."""
+    if isinstance(arrays[0], Tensor):
+        return torch.stack(list(arrays), 1)
+    size, *shape = arrays[0].shape
+    stacked = torch.empty(size, len(arrays), *shape, dtype=getattr(torch, arrays[0].dtype.name))
     if arrays[0].nbytes > 4096:
-        np.stack(arrays, axis, out=stacked.numpy())
+        np.stack(arrays, 1, out=stacked.numpy())
     else:  # A second copy costs less than `np.stack` spends on each array.
-        stacked.numpy()[...] = np.array(arrays).swapaxes(0, axis)
+        stacked.numpy()[...] = np.array(arrays).swapaxes(0, 1)
     return stacked

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.envs.arrays import Array, device_of, on, sorted_columns, with_type
+
 LIMIT = 10.0
 """No normalised observation, and no scaled return that counts for the scale, is larger."""
 
@@ -25,9 +27,12 @@ class Moments(NamedTuple):
     variance: np.ndarray
 
     @classmethod
-    def of(cls, samples: np.ndarray) -> Self:
+    def of(cls, samples: Array) -> Self:
         """The moments of `[rows, ...]` over its rows."""
-        return cls(len(samples), samples.mean(0, np.float64), samples.var(0, np.float64))
+        gaps = with_type(samples, np.float64)
+        gaps -= (mean := gaps.mean(0))
+        gaps *= gaps
+        return cls(len(samples), on(None, mean), on(None, gaps.mean(0)))
 
     def plus(self, new: "Moments") -> "Moments":
         """Those of both sets of rows together (Chan et al., 1979)."""
@@ -98,19 +103,19 @@ class ObservationNormalizer(_Running):
     def forward(self, observations: Tensor) -> Tensor:
         return ((observations - self.shift) * self.scale).clamp(-LIMIT, LIMIT)
 
-    def summarize(self, samples: np.ndarray) -> Moments:
+    def summarize(self, samples: Array) -> Moments:
         """A wild value counts only as far as the network would see it. Bytes cannot be wild."""
-        if samples.dtype == np.uint8:
+        if samples.dtype in (np.uint8, torch.uint8):
             return Moments.of(samples)
         (rows, _), ((centre, spread), _) = self._read()
         is_known = _varies(centre, spread) & (rows >= _SETTLED_ROWS)
         if not is_known.all():  # For these components, the bulk of the new rows stands in.
             edge = min(-(-len(samples) // 10), (len(samples) - 1) // 2)
-            low, high = np.sort(samples, 0)[[edge, -1 - edge]].astype(float)
+            low, high = on(None, sorted_columns(samples)[[edge, -1 - edge]]).astype(float)
             centre = np.where(is_known, centre, (low + high) / 2)
             spread = np.where(is_known, spread, np.where(high > low, high - low, np.inf))
-        reach = LIMIT * spread
-        return Moments.of(np.minimum(np.maximum(samples, centre - reach), centre + reach))
+        bounds = np.array([centre - LIMIT * spread, centre + LIMIT * spread])
+        return Moments.of(samples.clip(*on(device_of(samples), bounds)))
 
     def observe(self, new: Moments) -> None:
         whole, recent = (

@@ -42,6 +42,7 @@ class TrainingEnvs:
         collector.remember(with_attributes=False)
         if closed:
             collector.detach()
+        envs.device = None
         yield envs
         self._stream.attach(self._build() if closed else envs)
 

@@ -46,6 +46,9 @@ class Experience(SessionCallback):
                 policy, size, run.seed, run.ranks, self.progress, signal, noise
             )
         run.stream.ranks = run.ranks
+        device = self.algorithm.env_source.device
+        stays = device == trainer.strategy.root_device and policy.layout.needs_no_host
+        run.stream.device = device if stays else None
         with seeding.globals_restored():
             session.dataset = self.algorithm.train_dataloader()
         if not isinstance(session.dataset, ExperienceDataset):
@@ -65,7 +68,7 @@ class Experience(SessionCallback):
             # Each rank gets its own, and nothing that was drawn since the module was built counts.
             own = seeding.stream(run.seed, seeding.Purpose.GLOBAL, run.ranks.index)
             seeding.seed_host_globals(own)
-        stream.actor = Actor(self.algorithm.policy, stream.collector.size)
+        stream.actor = Actor(self.algorithm.policy, stream.collector.size, stream.device)
         is_whole = isinstance(session.dataset, EpisodeDataset)
         session.training_envs = TrainingEnvs(self.algorithm.env_source, stream, is_whole)
         session.cleanup.callback(stream.detach)

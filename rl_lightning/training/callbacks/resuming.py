@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from rl_lightning import seeding
 from rl_lightning.checkpoints import file
 from rl_lightning.checkpoints.description import scores_differently
+from rl_lightning.envs.arrays import on
 from rl_lightning.ranks import Ranks
 from rl_lightning.training import lightning_internals
 from rl_lightning.training.callbacks.saving import RunCheckpoints
@@ -34,7 +35,7 @@ class Resuming(SessionCallback):
         own = run.own_state() | {"generators": seeding.global_state(pl_module.device)}
         resume = {"seed": run.seed, "curves": run.curves.pending(), "ranks": run.ranks.gather(own)}
         checkpoint[file.SECTION] = {"resume": resume}
-        if arrays := [array for replay in run.stream.replays for array in replay.filled()]:
+        if arrays := [on(None, each) for replay in run.stream.replays for each in replay.filled()]:
             checkpoint[ATTACHMENTS] = _attachments(run.ranks, arrays)
 
     def on_load_checkpoint(
