@@ -13,14 +13,23 @@ from workloads import WORKLOADS, Workload
 
 Result = tuple[float, int, int]
 """Seconds, steps and updates."""
+_SAME_IN_REJAX = ("learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")
 _TEXTBOOK = {"DQN": dict(loss="huber", double=False), "SAC": dict(batch_norm=False, policy_delay=1)}
 
 
-def our_module(workload: Workload, **options: Any) -> Any:
+def our_module(workload: Workload, tensors_on: str | None = None, **options: Any) -> Any:
+    import gymnasium
+    from tensor_cartpole import TensorCartPole
+
     import rl_lightning
 
+    def vectorised() -> Any:
+        if tensors_on:
+            return TensorCartPole(workload.n_envs, tensors_on)
+        return gymnasium.make_vec(workload.env, workload.n_envs)
+
     return getattr(rl_lightning, f"{workload.algorithm}Module")(
-        workload.env,
+        vectorised if workload.is_vectorised else workload.env,
         total_timesteps=workload.steps,
         n_envs=workload.n_envs,
         net_arch=workload.net_arch,
@@ -41,7 +50,10 @@ def ours(workload: Workload, arguments: argparse.Namespace) -> Result:
 
     torch.zeros(1, device=arguments.device)  # The peers start their device before `learn`, too.
     seed_everything(arguments.seed)
-    model = our_module(workload, compile=arguments.compile)
+    has_tensors = arguments.tensors or arguments.device != "cpu"
+    model = our_module(
+        workload, arguments.device if has_tensors else None, compile=arguments.compile
+    )
     with tempfile.TemporaryDirectory() as folder:  # Logging and checkpointing stay on.
         trainer = Trainer(accelerator=arguments.device, devices=1, default_root_dir=folder)
         began = time.perf_counter()
@@ -78,6 +90,32 @@ def sbx(workload: Workload, arguments: argparse.Namespace) -> Result:
     return time.perf_counter() - began, model.num_timesteps, updates
 
 
+def rejax(workload: Workload, arguments: argparse.Namespace) -> Result:
+    """Its compiling is left out."""
+    import jax
+    from rejax import PPO
+
+    own, rows = workload.options, workload.n_envs * workload.options["n_steps"]
+    algorithm = PPO.create(
+        env=workload.env,
+        agent_kwargs={"hidden_layer_sizes": workload.net_arch, "activation": "tanh"},
+        total_timesteps=workload.steps,
+        eval_freq=workload.steps,
+        skip_initial_evaluation=True,
+        num_envs=workload.n_envs,
+        num_steps=own["n_steps"],
+        num_epochs=own["n_epochs"],
+        num_minibatches=rows // own["batch_size"],
+        clip_eps=own["clip_range"],
+        **{name: own[name] for name in _SAME_IN_REJAX},
+    ).replace(eval_callback=lambda *_: 0)
+    key = jax.random.PRNGKey(arguments.seed)
+    train = jax.jit(algorithm.train).lower(key).compile()
+    began = time.perf_counter()
+    state, _ = jax.block_until_ready(train(key))
+    return time.perf_counter() - began, int(state.global_step), int(state.actor_ts.step)
+
+
 def peer_model(
     package: str, workload: Workload, arguments: argparse.Namespace, **networks: Any
 ) -> Any:
@@ -103,13 +141,14 @@ def peer_model(
 
 
 def main() -> None:
-    sides = {"ours": ours, "sb3": sb3, "sbx": sbx}
+    sides = {"ours": ours, "sb3": sb3, "sbx": sbx, "rejax": rejax}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=sides)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compile", default="auto")
+    parser.add_argument("--tensors", action="store_true", help="on the CPU too, for ppo-wide")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the steps")
     arguments = parser.parse_args()

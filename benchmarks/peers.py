@@ -6,7 +6,17 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-PEERS = {"sb3": ["stable-baselines3==2.9.2", "sb3-contrib"], "sbx": ["sbx-rl==0.28.*"]}
+_SHARED = [
+    f"torch=={version('torch').partition('+')[0]}",
+    f"gymnasium[box2d,mujoco]=={version('gymnasium')}",
+    f"ale-py=={version('ale-py')}",
+    "opencv-python-headless",
+]
+PEERS = {
+    "sb3": ["stable-baselines3==2.9.2", "sb3-contrib", *_SHARED],
+    "sbx": ["sbx-rl==0.28.*", *_SHARED],
+    "rejax": ["rejax==0.1.3", "gymnax<1"],
+}
 
 
 @functools.cache
@@ -15,13 +25,7 @@ def peer_python(name: str) -> Path:
     folder = Path(__file__).parent / ".peers" / name
     python = folder / "bin/python"
     if not (folder / "installed").exists():
-        shared = [
-            f"torch=={version('torch').partition('+')[0]}",
-            f"gymnasium[box2d,mujoco]=={version('gymnasium')}",
-            f"ale-py=={version('ale-py')}",
-            "opencv-python-headless",
-        ]
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[name], *shared], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[name]], check=True)
         (folder / "installed").touch()
     return python

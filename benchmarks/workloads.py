@@ -10,6 +10,8 @@ class Workload(NamedTuple):
     n_envs: int
     net_arch: list[int]
     options: dict[str, Any]
+    is_vectorised: bool = False
+    """We step Gymnasium's vectorised version of the task. The peer is rejax, on its own version."""
 
     @property
     def is_atari(self) -> bool:
@@ -69,6 +71,10 @@ WORKLOADS = {
     "ppo-cheetah": Workload(
         "PPO", "HalfCheetah-v5", 40_960, 1, [64, 64],
         _PPO | dict(n_steps=2048, batch_size=64, n_epochs=10),
+    ),
+    "ppo-wide": Workload(
+        "PPO", "CartPole-v1", 1_966_080, 1_024, [64, 64],
+        _PPO | dict(n_steps=32, batch_size=8_192, n_epochs=1), is_vectorised=True,
     ),
     "sac-small": Workload(
         "SAC", "Pendulum-v1", 20_000, 1, [64, 64], _SAC | dict(batch_size=128, learning_rate=1e-3)

@@ -31,7 +31,7 @@ from torch import nn
 from toy_envs import Console, Recall
 
 from rl_lightning import PPOModule
-from rl_lightning.compiling import builds, inductor, one_hots, rewrites
+from rl_lightning.compiling import builds, inductor, one_hots, rewrites, running
 from rl_lightning.compiling.programs import Program, Uncompilable
 
 pytestmark = [
@@ -168,7 +168,7 @@ def test_a_run_goes_on_without_a_build_that_will_not_load(monkeypatch, capsys):
     def refuse(*_):
         raise OSError("failed to map segment")
 
-    monkeypatch.setattr(inductor, "load", refuse)
+    monkeypatch.setattr(running, "load", refuse)
     monkeypatch.setattr(builds._Build, "__init__", refuse)
     module = quiet_fit(build("reinforce", compile=True))
     assert "failed to map segment" in capsys.readouterr().out
@@ -186,7 +186,8 @@ def test_a_private_name_that_torch_has_lost_costs_only_speed():
 
 def test_the_key_of_a_build_covers_the_source_of_every_rewrite(monkeypatch):
     program, read = Program(torch.neg, [], [torch.ones(1)]), Path.read_bytes
-    files = {inspect.getfile(each) for each in (inductor, one_hots, *rewrites.FOR_BUILDS.values())}
+    files = {inspect.getfile(each) for each in (one_hots, *rewrites.FOR_BUILDS.values())}
+    files.add(str(Path(builds.__file__).with_name("lowering.py")))
     keys = {inductor.inspect(program)[0]}
     for file in files:
         monkeypatch.setattr(Path, "read_bytes", lambda p, f=file: read(p) + b"#" * (str(p) == f))

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from rl_lightning.policies.policy import PolicySpec
 from rl_lightning.training.options import Count, EnvCount, LogStd, Options, Rate, Share
 from rl_lightning.updates.schedules import Schedule
 
+_MANY_ENVS = 64
 _KL_TOLERANCE = 1.5  # As in Stable-Baselines3 and Spinning Up.
 
 
@@ -85,11 +87,14 @@ class PPOOptions(Options):
         return dict(gae_lambda=0.98) if self.total_timesteps <= 25_000 else {}
 
     def defaults_for_a_clone(self, task: EnvSource) -> dict[str, Any]:
-        # A clone's episodes are long. From one or two of them, an update learns mostly luck.
-        rows = 512 * min(max(round(self.total_timesteps / 5_120), 1), 8)
+        own = dict(learning_rate=Schedule(3e-4), log_std_init=-1.0, gae_lambda=0.95, ent_coef=0.0)
+        rows = 512 * min(self.total_timesteps // 5_000, 8)
+        if rows <= 512 or (task.time_limit or math.inf) <= 250:
+            return own
+        # From only one or two long episodes, an update would learn mostly luck.
         n_steps = max(rows // (task.vector_size or self.n_envs), 16)
-        gentle = dict(learning_rate=Schedule(7e-4), log_std_init=-1.0, ent_coef=0.0)
-        return dict(gentle, n_steps=n_steps, gae_lambda=0.98)
+        steady = dict(n_steps=n_steps, batch_size=rows // 8, gae_lambda=0.98)
+        return dict(own, **steady, learning_rate=Schedule(7e-4))
 
     def defaults_with(self, n_envs: int) -> dict[str, Any]:
         return {"n_envs": n_envs, "n_steps": self.n_steps * self.n_envs // n_envs}
@@ -128,7 +133,10 @@ class PPOModule(RLModule):
             spec = dataclasses.replace(
                 spec, memory_size=options.memory_size, sequence_length=length
             )
-        return ActorCritic(spec)
+        policy = ActorCritic(spec)
+        if self.n_envs >= _MANY_ENVS:
+            policy.scored_shape = (self.n_envs,)
+        return policy
 
     def train_dataloader(self) -> RolloutDataset:
         options = self.options

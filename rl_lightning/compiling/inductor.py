@@ -1,12 +1,8 @@
-"""Every use of torch's private compiler interface."""
+"""Looks at the operations that a program runs, and traces them."""
 
 import hashlib
-import importlib
-import os
 import pickle
 import random
-import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,26 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_lightning.compiling import one_hots, rewrites
+from rl_lightning.compiling import rewrites
 from rl_lightning.compiling.programs import Program, Runner, Uncompilable
 
-BUILD_SETTINGS = {
-    # Trust the processor's flags, and skip headers that would be precompiled for a single use.
-    "cpp.vec_isa_ok": True,
-    "aot_inductor.precompile_headers": False,
-    "compile_threads": 1,
-    # The code around the kernels takes most of a build's time, and little of a call's.
-    "aot_inductor.compile_wrapper_opt_level": "Og",
-    # Sums in one thread have one order. Matrix products still use torch's threads.
-    "cpp.threads": 1,
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
-
+_BUILDERS = ("lowering.py", "one_hots.py", "rewrites.py")
+"""These files decide how operations are built."""
 _HAS_BOTH_LIBRARIES = torch._C.has_mkl and torch._C._has_mkldnn
 
 
@@ -49,9 +33,7 @@ def inspect(program: Program) -> tuple[str, Program]:
     if pickle.dumps((random.getstate(), np.random.get_state())) != generators:
         raise Uncompilable("it draws random numbers")
     lines = [*recorder.lines, recorder.describe(outputs), str(program.any_rows)]
-    # These files decide how those operations are built.
-    files = (__file__, one_hots.__file__, rewrites.__file__)
-    sources = b"".join(Path(name).read_bytes() for name in files)
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in _BUILDERS)
     digest = hashlib.sha256("\n".join(lines).encode() + sources).hexdigest()
     return digest, program.keeping(recorder.used)
 
@@ -73,59 +55,6 @@ def trace(program: Program) -> Runner:
             return forward(*tensors)
 
     return Runner(run, program.state)
-
-
-def export(program: Program, path: Path) -> None:
-    """Traces the program, gradients included, and saves it for `build`."""
-    inputs = program.copies()
-    is_free = [program.any_rows and place >= len(program.state) for place in range(len(inputs))]
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    fakes = []
-    for tensor, free in zip(inputs, is_free, strict=True):
-        axes = [
-            DimDynamic.DUCK if free and not i else DimDynamic.STATIC for i in range(tensor.ndim)
-        ]
-        fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(axes)))
-    rows = torch.export.Dim("rows", min=2)
-    with warnings.catch_warnings(action="ignore"):
-        graph = make_fx(
-            lambda tensors: program.function(*tensors), rewrites.FOR_BUILDS, "symbolic"
-        )(fakes)
-        one_hots.replace_products(graph)
-        shapes = [{0: rows} if free else None for free in is_free]
-        exported = torch.export.export(
-            _Graph(graph), tuple(inputs), dynamic_shapes=(tuple(shapes),)
-        )
-        torch.export.save(exported, path)
-
-
-def build(exported: str, package: str) -> None:
-    """Loads the compiler while the caller exports, and starts once it closes our input."""
-    importlib.import_module("torch._inductor.compile_fx")
-    # It would try out instructions for bfloat16 and int8, each by a build and an import of torch.
-    importlib.import_module("torch._inductor.cpu_vec_isa").VecISA.check_build = lambda *_: False
-    sys.stdin.read()
-    torch._inductor.aoti_compile_and_package(
-        torch.export.load(exported), package_path=package, inductor_configs=dict(BUILD_SETTINGS)
-    )
-    os._exit(0)  # Tearing torch down would take another second.
-
-
-def load(package: Path, state: list[Tensor]) -> Runner:
-    single_threaded = True  # One caller at a time, which spares a lock on every call.
-    loader: Any = torch._C._aoti.AOTIModelPackageLoader(
-        str(package), "model", single_threaded, 1, -1
-    )
-    return Runner(loader.run, state)
-
-
-class _Graph(torch.nn.Module):
-    def __init__(self, graph: torch.fx.GraphModule) -> None:
-        super().__init__()
-        self.traced = graph
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.traced(list(tensors)))
 
 
 class _StayInTorch(torch.overrides.TorchFunctionMode):

@@ -73,7 +73,7 @@ class Actor:
         def run(state: Sequence[Tensor], _: Sequence[Tensor], replay: Replay) -> list[Tensor]:
             with replay:
                 self._choose_into(state)
-            return [state[len(self._inputs)]]  # A program must return something.
+            return []
 
         return Work(lambda: self._choose_into(buffers), run, self.policy.modules, buffers)
 

@@ -19,6 +19,8 @@ class ActorCritic(Policy):
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__(spec)
+        self.scored_shape: tuple[int, ...] = ()
+        """The rows of a run with so many environments that its choices come with `scores`."""
         self.memory = None
         if spec.memory_size:
             self.memory = Memory(self.encoder.size, spec.memory_size, spec.sequence_length)
@@ -36,7 +38,8 @@ class ActorCritic(Policy):
         features, memory = self._features(inputs)
         outputs, mask, scores = self.actor(features), self.mask_in(inputs), None
         actions = self.head.choose(outputs, noise, mask)
-        if self.encoder.is_deep and self.critic is not None:
+        is_dear = self.encoder.is_deep or noise.shape[:1] == self.scored_shape
+        if is_dear and self.critic is not None:
             log_probs = self.head.distribution(outputs, mask).log_prob(actions)
             scores = torch.stack([log_probs, self.critic(features)[:, 0]], dim=1)
         return Choice(actions, self.head.to_env(actions), memory, scores)
