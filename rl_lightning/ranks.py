@@ -1,15 +1,18 @@
 """The processes of one run, and what they tell each other."""
 
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
 
 _MESSAGE_BYTES = 2**23
+_SLOT_BYTES = 2**11
 
 
 class Ranks:
@@ -26,16 +29,25 @@ class Ranks:
         self._host_group = dist.new_group(backend="gloo") if count > 1 else None
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in the order of the ranks."""
+        """Every rank's `value`, in the order of the ranks. Small ones take a single message."""
         values = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value, group=self._host_group)
+        if self.count == 1:
+            return values
+        data, slots = pickle.dumps(value), torch.zeros(self.count, _SLOT_BYTES, dtype=torch.uint8)
+        if len(data) <= _SLOT_BYTES:
+            slots.numpy()[self.index, : len(data)] = memoryview(data)
+        dist.all_reduce(slots, group=self._host_group)
+        if slots.numpy()[:, 0].all():  # No pickle begins with a zero.
+            return [pickle.loads(each) for each in slots.numpy()]
+        dist.all_gather_object(values, value, group=self._host_group)
         return values
 
-    def average(self, tensor: torch.Tensor) -> None:
-        """Replaces `tensor` with its mean over the ranks."""
-        dist.all_reduce(tensor)
-        tensor /= self.count
+    def average(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The mean of each over the ranks, by one all-reduce."""
+        message = torch.cat([each.flatten() for each in tensors])
+        dist.all_reduce(message)
+        pieces = message.div_(self.count).split([each.numel() for each in tensors])
+        return [piece.view_as(each) for piece, each in zip(pieces, tensors, strict=True)]
 
     def send_to_first(self, data: np.ndarray) -> None:
         """Streams bytes to rank 0, which must call `receive`."""

@@ -13,7 +13,7 @@ import optuna
 import psutil
 import pytest
 import yaml
-from helpers import COMMAND, RUN, assert_same, assert_same_run, cli, saved, small_flags
+from helpers import COMMAND, LAST, RUN, assert_same, assert_same_run, cli, saved, small_flags
 from toy_envs import Target
 
 from rl_lightning import train_seeds, tune
@@ -267,3 +267,21 @@ def test_a_killed_study_leaves_no_process_and_goes_on_with_its_open_trials():
     complete = [trial for trial in trials_of("study") if trial.state.name == "COMPLETE"]
     assert len(complete) == len(before)
     assert {str(each.params) for each in before if each.params} <= {str(t.params) for t in complete}
+
+
+def test_a_dask_cluster_on_loopback_gives_the_results_of_one_process():
+    distributed = pytest.importorskip("distributed")
+    flags = [*small_flags("ppo", total_timesteps=200), "--episodes=2"]
+    cli("seeds", *flags, "--seeds=3", "--jobs=1", "--output=here")
+    # With two threads in one worker, runs that did not take turns would share their seeds.
+    with distributed.LocalCluster(
+        n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        with pytest.importorskip("dask").config.set(scheduler_address=cluster.scheduler_address):
+            cli("seeds", *flags, "--seeds=3", "--backend=dask", "--output=there")
+            cli("tune", *flags, "--trials=2", "--confirm_seeds=0", "--backend=dask", "--study=s")
+        assert cluster.scheduler.n_tasks >= 5
+    assert Path("s/best.yaml").exists()
+    for seed in range(3):
+        own, other = (saved(Path(root, f"seed_{seed}", LAST)) for root in ("here", "there"))
+        assert_same(own["state_dict"], other["state_dict"])

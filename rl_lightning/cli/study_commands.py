@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import rl_lightning
 from rl_lightning.cli.arguments import CommandParser, whole_number
 from rl_lightning.launch.settings import gather_settings
+from rl_lightning.studies.parallel import BACKENDS, spread_by
 
 _SHARED = """
 
@@ -17,6 +18,12 @@ def run(command: str, arguments: Sequence[str]) -> None:
     parser = _seeds_parser() if command == "seeds" else _tune_parser()
     parser.add_count("--episodes", "new episodes on which each run is scored (default: 100)")
     parser.add_count("--jobs", "runs at a time (default: one for each core)")
+    parser.add_argument(
+        "--backend",
+        choices=BACKENDS,
+        default="loky",
+        help="joblib's: this machine (loky, the default), or a cluster",
+    )
     parser.add_argument("--seed", dest="seed_everything", type=whole_number, help=argparse.SUPPRESS)
     flags, rest = parser.parse_known_args(arguments)
     if rest and not rest[0].startswith("-"):
@@ -26,7 +33,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
     if strangers := [word for word in strangers if not word.startswith("--trainer")]:
         parser.error(f"unrecognized arguments: {strangers[0]}")
     function = rl_lightning.train_seeds if command == "seeds" else rl_lightning.tune
-    function(settings, **vars(flags))
+    with spread_by(vars(flags).pop("backend")):
+        function(settings, **vars(flags))
 
 
 def _seeds_parser() -> CommandParser:

@@ -17,9 +17,12 @@ WITHOUT_A_BUILD: dict[str, Method] = {"cpu": "traced", "cuda": "captured"}
 """For each device that has quick forms at all."""
 
 # Rough costs in seconds. They are constants, not measurements, so that a seed gives one result.
-_COSTS = {"compiled": 5.0, "traced": 0.7, "captured": 0.1}
+# A build's is shared among the few runs that will use it.
+_COSTS = {"compiled": 2.5, "traced": 0.7, "captured": 0.1}
 _SAVED_PER_UPDATE = 1e-3
 _SAVED_PER_ACTION = 4e-5
+_SAVED_PER_ROW = 1e-6  # Of an update.
+_SAVED_PER_ROW_ACTED_ON = 3e-7
 
 
 class Workload(NamedTuple):
@@ -33,7 +36,7 @@ class Workload(NamedTuple):
 
 
 def choose_method(
-    setting: Setting, device: torch.device, workload: Workload, *, is_deep: bool
+    setting: Setting, device: torch.device, workload: Workload, n_envs: int, *, is_deep: bool
 ) -> Method | None:
     """In a deep network the convolutions take all the time, so a build gains nothing."""
     if setting is False or device.type not in WITHOUT_A_BUILD:
@@ -41,7 +44,8 @@ def choose_method(
     methods = [WITHOUT_A_BUILD[device.type]]
     if device.type == "cpu" and (setting is True or not is_deep):
         methods.insert(0, "compiled")
-    saved = workload.updates * _SAVED_PER_UPDATE + workload.actor_calls * _SAVED_PER_ACTION
+    saved = workload.updates * (_SAVED_PER_UPDATE + workload.rows * _SAVED_PER_ROW)
+    saved += workload.actor_calls * (_SAVED_PER_ACTION + n_envs * _SAVED_PER_ROW_ACTED_ON)
     return next((each for each in methods if setting is True or saved > _COSTS[each]), None)
 
 

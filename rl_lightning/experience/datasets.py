@@ -161,6 +161,7 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
         self._shown_rows = min(math.ceil(demonstration_share * batch_size), batch_size - 1)
         self.batch_size, self.gamma, self.n_steps = batch_size, gamma, n_steps
         self.learning_starts, self.train_freq = learning_starts, train_freq
+        self._was_warm = False
         whole_round = train_freq * stream.collector.size
         self.batches = whole_round if gradient_steps == -1 else gradient_steps
         fitting = _BYTES_AT_ONCE // (batch_size * layout.row_bytes())
@@ -220,6 +221,6 @@ class ReplayDataset(ExperienceDataset[Iterator[Sample]]):
             yield self._samples[0]
 
     def _is_warm(self) -> bool:
-        if self.stream.progress.timesteps <= self.learning_starts:
-            return False
-        return all(self.stream.ranks.gather(len(self.replay) >= self.batch_size))
+        if not self._was_warm and self.stream.progress.timesteps > self.learning_starts:
+            self._was_warm = all(self.stream.ranks.gather(len(self.replay) >= self.batch_size))
+        return self._was_warm

@@ -1,4 +1,4 @@
-"""A gradient step for plain Adam on one device, in a few calls, and in a form to compile."""
+"""A gradient step for plain Adam, in a few calls, and in a form to compile."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,6 @@ from torch.optim.adam import adam
 
 from rl_lightning.compiling.programs import Uncompilable
 from rl_lightning.compiling.vetting import has_hooks
-from rl_lightning.objectives.losses import Loss
 from rl_lightning.updates.stock import weights_in
 
 _SETTINGS = ("betas", "eps", "weight_decay", "maximize", "decoupled_weight_decay", "amsgrad")
@@ -131,21 +130,24 @@ class FlatStep:
         for group, own in self._shares(state) if apart else ():
             own[0].copy_(torch.cat([next(rest).detach().reshape(-1) for _ in group.weights]))
 
-    def __call__(
-        self, loss: Loss, weights: list[Tensor], state: Sequence[Tensor], *, fused: bool = True
-    ) -> None:
-        """Adam is torch's `fused` kernel, or else plain operations, which Inductor fuses itself."""
-        parts = iter(torch.autograd.grad(loss.value, weights, materialize_grads=True))
-        gradients = [
+    def gradients(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        """One flat tensor for each group."""
+        parts = iter(torch.autograd.grad(loss, weights, materialize_grads=True))
+        return [
             torch.cat([next(parts).reshape(-1) for _ in group.weights]) for group in self.groups
         ]
+
+    def apply(
+        self, gradients: Sequence[Tensor], veto: Tensor | None, state: Sequence[Tensor], fused: bool
+    ) -> None:
+        """Adam is torch's `fused` kernel, or else plain operations, which Inductor fuses itself."""
         excess = None
         if self._clips:
-            whole = gradients[0] if len(gradients) == 1 else torch.cat(gradients)
+            whole = gradients[0] if len(gradients) == 1 else torch.cat([*gradients])
             excess = ((torch.linalg.vector_norm(whole) + 1e-6) / state[-1]).clamp(min=1)
         step = _fused_step if fused else _plain_step
         for (group, own), gradient in zip(self._shares(state), gradients, strict=True):
-            step(own, gradient, excess, loss.veto, group.settings())
+            step(own, gradient, excess, veto, group.settings())
 
     def _shares(self, state: Sequence[Tensor]) -> Iterator[tuple[FlatGroup, list[Tensor]]]:
         rest = iter(state)

@@ -53,7 +53,8 @@ class Learner:
         device = actor.policy.device
         free = sum(not updater.obstacle for updater in self._updaters.values())
         workload = workload._replace(updates=free * workload.updates)
-        method = choose_method(setting, device, workload, is_deep=actor.policy.encoder.is_deep)
+        is_deep = actor.policy.encoder.is_deep
+        method = choose_method(setting, device, workload, actor.rows, is_deep=is_deep)
         if method == "compiled" and (missing := missing_compiler()):
             say(f"There is no C++ compiler ({missing}). With one, training would be quicker.")
             method = "traced"

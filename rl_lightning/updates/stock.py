@@ -19,8 +19,6 @@ class StockStep(NamedTuple):
     backward: Callable[[Tensor, list[Tensor]], float]
     """Gives these weights their gradients, and returns the factor by which those are scaled."""
     ranks: Ranks
-    running_statistics: Sequence[Tensor]
-    """Such as BatchNorm's. Ranks average them too, since a checkpoint holds only one set."""
 
     def __call__(self, loss: Tensor, report: Tensor, can_veto: bool, limit: float | None) -> Tensor:
         """`limit` is the gradients' largest norm. Returns the mean `report` of all ranks."""
@@ -45,14 +43,9 @@ class StockStep(NamedTuple):
         A resumed run would then differ from an unbroken one.
         """
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        parts = [*gradients, *self.running_statistics, report]
-        message = torch.cat([part.flatten() for part in parts])
-        self.ranks.average(message)
-        *pieces, report = message.split([part.numel() for part in parts])
-        for weight, piece in zip(weights, pieces, strict=False):
-            weight.grad = piece.view_as(weight)
-        for own, piece in zip(self.running_statistics, pieces[len(weights) :], strict=True):
-            own.copy_(piece)
+        *means, report = self.ranks.average([*gradients, report])
+        for weight, mean in zip(weights, means, strict=True):
+            weight.grad = mean
         return report.clone()
 
 

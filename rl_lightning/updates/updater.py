@@ -44,6 +44,8 @@ class Updater:
         self._objective = objective
         self._optimizers, self._stock = optimizers, stock
         self._policy, self._layers, self._watch = policy, layers, watch
+        self._is_shared = stock.ranks.count > 1
+        """A flat step then ends at the gradients, and `_apply_mean` does the rest."""
         self._names: list[str] = []
         self._setup: list[Any] = []
         self._form: list[Any] | None = None
@@ -63,7 +65,8 @@ class Updater:
                 if self._watch.is_needed:
                     group.take_weights()
             outputs = self._update_quickly(batch, waiting)
-        report, *errors = outputs or self._update_eagerly(batch)
+        outputs = outputs or self._update_eagerly(batch)
+        report, *errors = self._apply_mean(outputs) if self.flat and self._is_shared else outputs
         is_vetoed = self._names[-1] == VETO and report.tolist()[-1] > 0
         return Update(self.name, not is_vetoed, errors[0] if errors else None, self._names, report)
 
@@ -92,12 +95,25 @@ class Updater:
         loss = self._loss(batch)
         self._names, outputs = report_of(loss)
         if self.flat is not None:
-            self.flat(loss, self.flat.weights, self.flat.state)
+            gradients = self.flat.gradients(loss.value, self.flat.weights)
+            if self._is_shared:
+                return [*gradients, *outputs]
+            self.flat.apply(gradients, loss.veto, self.flat.state, fused=True)
         else:
             limit = self._objective.max_grad_norm
             outputs[0] = self._stock(loss.value, outputs[0], loss.veto is not None, limit)
         self._after()
         return outputs
+
+    def _apply_mean(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Eagerly, so that ranks stay equal to the bit whichever path each took until here."""
+        assert self.flat is not None
+        shared = len(self.flat.groups) + 1
+        *gradients, report = self._stock.ranks.average(outputs[:shared])
+        veto = report[-1] > 0 if self._names[-1] == VETO else None
+        self.flat.apply(gradients, veto, self.flat.state, fused=True)
+        self._after()
+        return [report.clone(), *outputs[shared:]]
 
     def _update_quickly(self, batch: Any, waiting: Sequence[Quick]) -> Sequence[Tensor] | None:
         """The program is made for the first batch. One of another form is left to eager."""
@@ -127,7 +143,8 @@ class Updater:
 
         def trial() -> Tensor:
             loss = self._loss(with_columns(batch, inputs))
-            self._after()
+            if not self._is_shared:
+                self._after()
             return loss.value
 
         def run(state: Sequence[Tensor], inputs: Sequence[Tensor], replay: Replay) -> list[Tensor]:
@@ -137,7 +154,10 @@ class Updater:
             with replay:
                 loss = self._loss(example)
             self._names, outputs = report_of(loss)
-            flat(loss, weights, state, fused=fused)
+            gradients = flat.gradients(loss.value, weights)
+            if self._is_shared:
+                return [*gradients, *outputs]
+            flat.apply(gradients, loss.veto, state, fused)
             if self._objective.after is not None:
                 with flat.lending(state, apart=not fused) as weights:
                     replay.stand_ins.update(zip(map(id, flat.weights), weights, strict=True))

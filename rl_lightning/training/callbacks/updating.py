@@ -11,6 +11,7 @@ from torch import Tensor
 from rl_lightning.compiling.choice import WITHOUT_A_BUILD
 from rl_lightning.compiling.tripwire import Tripwire
 from rl_lightning.errors import OptionError
+from rl_lightning.ranks import Ranks
 from rl_lightning.training import lightning_internals
 from rl_lightning.training.callbacks.hooks import listeners
 from rl_lightning.training.refusals import first_override
@@ -52,6 +53,10 @@ class Updating(SessionCallback):
         if hooks := listeners("on_update_end", trainer, pl_module, run.watch):
             count = lambda _: lightning_internals.set_step_counters(trainer, self.progress)  # noqa: E731
             learner.listeners = [count, *hooks]
+        buffers = pl_module.named_buffers()
+        running = [each for name, each in buffers if name.endswith(("running_mean", "running_var"))]
+        if running and run.ranks.count > 1:  # A checkpoint holds only one set, as of BatchNorm.
+            learner.listeners.insert(0, lambda _: _make_equal(running, run.ranks))
 
     def _updaters(self, trainer: Trainer, pl_module: LightningModule) -> list[Updater]:
         objectives, wrapped = self.algorithm.objectives(), pl_module.optimizers()
@@ -76,8 +81,6 @@ class Updating(SessionCallback):
                 pl_module.manual_backward(loss, **({} if is_single else {"inputs": weights}))
             return 1.0 if scaler is None else scaler.get_scale()  # Only `step` unscales.
 
-        buffers = pl_module.named_buffers()
-        running = [each for name, each in buffers if name.endswith(("running_mean", "running_var"))]
         obstacle, updaters = _obstacle(trainer, pl_module), []
         for (name, objective), share in zip(objectives.items(), shares, strict=True):
             limit = objective.max_grad_norm or self.options.max_grad_norm
@@ -85,7 +88,7 @@ class Updating(SessionCallback):
                 name,
                 dataclasses.replace(objective, max_grad_norm=limit),
                 [each.optimizer for each in share],
-                StockStep(share, backward, self.run.ranks, running),
+                StockStep(share, backward, self.run.ranks),
                 policy=self.algorithm.policy,
                 layers=self.algorithm.modules,
                 watch=self.run.watch,
@@ -95,12 +98,15 @@ class Updating(SessionCallback):
         return updaters
 
 
+def _make_equal(tensors: list[Tensor], ranks: Ranks) -> None:
+    for own, mean in zip(tensors, ranks.average(tensors), strict=True):
+        own.copy_(mean)
+
+
 def _obstacle(trainer: Any, pl_module: LightningModule) -> str:
     """Why every update must go through Lightning's own backward and step, if so."""
     if pl_module.device.type not in WITHOUT_A_BUILD:
         return "only the CPU and CUDA have a compiled path"
-    if trainer.world_size > 1:
-        return "the ranks must share their gradients"
     if trainer.precision != "32-true":
         return f"only precision 32 compiles, not {trainer.precision}"
     if len(weights := weights_in(trainer.optimizers)) > len(set(weights)):
