@@ -19,6 +19,11 @@ class GradientIsRankPlusOne(PPOModule):
         return Loss((self.global_rank + 1) * next(self.parameters()).sum(), {})
 
 
+class SeesEveryStep(PPOModule):
+    def on_before_optimizer_step(self, *_):
+        pass
+
+
 class RankOneStops(PPOModule):
     def on_train_batch_end(self, *_):  # The last hook of a batch.
         self.trainer.should_stop = self.global_rank == 1
@@ -31,6 +36,9 @@ CASES = {
     "rainbow": ("dqn", SWITCHES),
     "reinforce": ("reinforce", {}),
     "target_kl": ("ppo", dict(target_kl=1e-5, learning_rate=0.01)),
+    "eager": ("ppo", {}),
+    "compiled": ("ppo", dict(compile=True)),
+    "stock": ("ppo", dict(cls=SeesEveryStep)),
     "veto": ("ppo", dict(cls=RankOneVetoes)),
     "gradient": ("ppo", dict(cls=GradientIsRankPlusOne, **ONE_UPDATE)),
     "threshold": ("ppo", dict(reward_threshold=6)),

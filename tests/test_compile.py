@@ -119,6 +119,36 @@ def test_a_compiled_run_resumes_bit_for_bit(case, capsys):
     assert_same_run(RUN, "unbroken" / RUN)
 
 
+def test_a_build_follows_state_that_moves_and_reports_a_bad_index():
+    def function(total, table, places):
+        total.add_(table.gather(0, places).sum() * torch.tensor([1.0, 10.0]))
+        return [table.sort().values * 2]  # Inductor leaves sorting to torch.
+
+    total, table = torch.zeros(2), torch.tensor([3.0, 1.0, 2.0])
+    (runner,) = builds.compile_programs([Program(function, [total, table], [torch.tensor([0, 0])])])
+    (first,) = runner.function([total, table, torch.tensor([0, 1])])
+    (second,) = runner.function([total, table.mul_(-1), torch.tensor([2, 2])])
+    assert (first.tolist(), second.tolist(), total.tolist()) == ([2, 4, 6], [-6, -4, -2], [0, 0])
+    table.data = torch.ones(3)
+    runner.function([total, table, torch.tensor([0, 1])])
+    assert total.tolist() == [2, 20]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        runner.function([total, table, torch.tensor([0, 3])])
+
+
+def test_a_build_for_any_number_of_rows_is_right_far_from_its_example():
+    def mean(rows):
+        return [(rows * rows).sum(0) / rows.shape[0], rows.exp().sum()]
+
+    example = [torch.ones(251, 3)]
+    frozen = Program(lambda rows: [rows.sum() / len(rows)], [], example, any_rows=True)
+    runner, refusal = builds.compile_programs([frozen._replace(function=mean), frozen])
+    assert "depends on the number of rows" in str(refusal)
+    for count in (2, 7, 17, 10_001):
+        rows = torch.randn(count, 3)
+        torch.testing.assert_close(list(runner.function([rows])), mean(rows), rtol=1e-4, atol=0)
+
+
 def test_one_build_serves_every_seed_rate_and_coefficient(capsys):
     quiet_fit(build("ppo", compile=True))
     capsys.readouterr()

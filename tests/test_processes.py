@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import (
     COMMAND,
     LAST,
@@ -189,7 +190,7 @@ def test_two_torchrun_nodes_share_everything_but_their_experience():
         port = probe.getsockname()[1]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = Path(__file__).with_name("on_two_ranks.py")
+    script, said = Path(__file__).with_name("on_two_ranks.py"), ""
     with (
         running(*launch, "--node-rank=0", script) as first,
         running(*launch, "--node-rank=1", script) as second,
@@ -197,8 +198,13 @@ def test_two_torchrun_nodes_share_everything_but_their_experience():
         for process in (first, second):
             printed = process.communicate(timeout=240)[0]
             assert process.returncode == 0, printed
+            said += printed
 
     ranks = [saved(f"rank{rank}.pt") for rank in (0, 1)]
+    assert "with compiled acting and updates" in said
+    for path in ("eager", "compiled"):
+        own, stock = (ranks[0][name]["shared"]["weights"] for name in (path, "stock"))
+        torch.testing.assert_close(own, stock, atol=1e-4, rtol=1e-4)
     for name, result in ranks[0].items():
         assert_same(result["shared"], ranks[1][name]["shared"], name)
         assert not set(result["seeds"]) & set(ranks[1][name]["seeds"])

@@ -16,7 +16,7 @@ from test_devices import GPU, ON_GPU
 from torch.overrides import TorchFunctionMode
 
 from rl_lightning import PPOModule
-from rl_lightning.errors import EnvError
+from rl_lightning.errors import EnvError, OptionError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=ON_GPU)]
 
@@ -200,6 +200,34 @@ def test_a_bad_value_in_a_tensor_is_traced_to_its_step(place, words):
 
     with pytest.raises(EnvError, match=f"step 5, training environment 2 gave .*{words}"):
         quiet_fit(small("ppo", Faulty))
+
+
+def test_near_misses_of_a_simulator_are_named():
+    class FewLastRows(Simulator):
+        def step(self, actions):
+            *result, info = super().step(actions)
+            ended = info["_final_obs"]
+            return *result, {"final_obs": {"policy": self.last[ended]}} if ended.any() else {}
+
+    class Unannounced(LikeIsaacLab):
+        is_vector_env = False
+
+    with pytest.raises(EnvError, match=r"step 2, .*final_obs .* 1 rows, for 4"):
+        quiet_fit(small("ppo", FewLastRows))
+    with pytest.raises(EnvError, match="steps 4 environments at once"):
+        small("ppo", lambda: Unannounced("cpu"))
+    with pytest.raises(OptionError, match=r"gymnasium\.wrappers\.vector"):
+        small("ppo", Simulator, wrappers=[gymnasium.wrappers.ClipAction])
+
+
+def test_observations_may_be_bfloat16():
+    class Brief(Simulator):
+        def step(self, actions):
+            observations, *rest = super().step(actions)
+            return {"policy": observations["policy"].bfloat16()}, *rest
+
+    module = quiet_fit(small("ppo", Brief, total_timesteps=64, n_eval_episodes=4))
+    assert module.progress.last_evaluation == (3 + 6 + 10 + 15) / 4
 
 
 def test_a_rollout_that_resets_left_short_still_fills_its_batches():

@@ -31,7 +31,10 @@ def library(array: Array) -> Any:
 def on(device: Device, array: Array) -> Array:
     """It may share memory with `array`. Only the way to NumPy waits for a device."""
     if device is None:
-        return array.numpy(force=True) if device_of(array) else array
+        if not device_of(array):
+            return array
+        is_brief = array.dtype is library(array).bfloat16  # NumPy has no such type.
+        return (array.float() if is_brief else array).numpy(force=True)
     tensor = sys.modules["torch"].as_tensor(array)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)

@@ -91,9 +91,23 @@ def member_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
     }
 
 
-class Batched(VectorEnv[Any, Any, Any]):
-    """A `gymnasium.Env` that says that it steps many at once, as Isaac Lab's do."""
+def as_vector_if_batched(env: Any) -> Any:
+    """Isaac Lab's are a `gymnasium.Env` that steps many at once, and says so."""
+    if isinstance(env, VectorEnv):
+        return env
+    if getattr(env.unwrapped, "is_vector_env", False):
+        return _Batched(env)
+    count, base = getattr(env.unwrapped, "num_envs", 1), env.unwrapped
+    is_whole = hasattr(base, "single_action_space") and env.action_space is base.action_space
+    if count != 1 and is_whole:
+        raise EnvError(
+            f"{type(base).__name__} steps {count} environments at once. Make it a "
+            "gymnasium.vector.VectorEnv, or if it resets them by itself, set is_vector_env = True."
+        )
+    return env
 
+
+class _Batched(VectorEnv[Any, Any, Any]):
     is_adapter = True
 
     def __init__(self, env: Any) -> None:

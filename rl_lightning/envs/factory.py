@@ -14,7 +14,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from rl_lightning import user_code
 from rl_lightning.envs import atari
 from rl_lightning.envs.contract import check_class, check_reset_signature
-from rl_lightning.envs.conventions import Batched
+from rl_lightning.envs.conventions import as_vector_if_batched
 from rl_lightning.envs.normalizing import without_normalizers
 from rl_lightning.errors import EnvError, OptionError, did_you_mean, missing_extra, require_extra
 
@@ -86,10 +86,9 @@ def wrapped(
         if isinstance(env, gymnasium.Env):
             check_reset_signature(env)
         for wrapper in wrappers:
+            _check_kind(getattr(wrapper, "func", wrapper), env)
             env = wrapper(env)
-        if isinstance(env, gymnasium.Env) and getattr(env.unwrapped, "is_vector_env", False):
-            env = Batched(env)
-        return without_normalizers(env)
+        return without_normalizers(as_vector_if_batched(env))
     except BaseException:
         if close_on_failure:
             env.close()
@@ -114,6 +113,15 @@ class _VectorKeptOpen(VectorWrapper):
         pass
 
     __del__ = close
+
+
+def _check_kind(wrapper: Any, env: Any) -> None:
+    is_for_one = inspect.isclass(wrapper) and issubclass(wrapper, gymnasium.Wrapper)
+    if is_for_one and isinstance(env, VectorEnv):
+        raise OptionError(
+            f"The wrapper {wrapper.__name__} is for a single environment. A vector environment "
+            "takes those of gymnasium.wrappers.vector."
+        )
 
 
 def _takes(env: Any, name: str, value: Any) -> bool:

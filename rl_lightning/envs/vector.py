@@ -21,7 +21,7 @@ from rl_lightning.envs.batch import (
     Snapshot,
     has_fallen,
 )
-from rl_lightning.envs.contract import as_column, not_five_values
+from rl_lightning.envs.contract import BadOutput, as_column, not_five_values
 from rl_lightning.envs.conventions import (
     FINAL_INFO,
     AnyVectorEnv,
@@ -166,7 +166,10 @@ class VectorEnvs(EnvBatch):
             for name, values in given.items():
                 before[name][rows] = values
         elif final is not None:
-            before = before | layout.read_rows(final, self.size, self.device)
+            try:
+                before = before | layout.read_rows(final, self.size, self.device)
+            except BadOutput as fault:
+                raise BadOutput(fault.index, f"in info's final_obs {fault.problem}") from None
         if layout.masked:
             final_infos = arrays.to_numpy(infos.get(FINAL_INFO, {}))
             masks = [member_info(final_infos, index).get(MASK) for index in range(self.size)]

@@ -127,9 +127,11 @@ class Collector:
         if self._inputs is None:
             self._inputs = self._start_episodes(self._everyone)
         while count:
-            pending = []
+            pending: list[Callable[[], Step]] = []
             for _ in range(1 if self._envs.device is None else count):
-                self._inputs, finish = self._begin_step(self._inputs, act, self._everyone)
+                self._inputs, finish = self._begin_step(
+                    self._inputs, act, self._everyone, len(pending)
+                )
                 pending.append(finish)
             for finish in pending:
                 step = finish()
@@ -182,15 +184,16 @@ class Collector:
             self._inputs = {name: rows.numpy() for name, rows in state["inputs"].items()}
 
     def _begin_step(
-        self, inputs: Arrays, act: Act, active: list[int]
+        self, inputs: Arrays, act: Act, active: list[int], ahead: int = 0
     ) -> tuple[Arrays, Callable[[], Step]]:
         """The inputs for the next step, and a function that waits for the rest of this one."""
         actions, env_actions, memory, scores = act(inputs)
+        number = self.total_steps + ahead + 1
         try:
             move = self._envs.begin_step(env_actions, active)
             stuck = self._unblock(move.observations)
         except BadOutput as fault:
-            raise self._locate(fault, f"its step {self.total_steps + 1:,}") from None
+            raise self._locate(fault, f"its step {number:,}") from None
         following = next_inputs = self.layout.next_inputs(inputs, move.observations, memory)
         if move.fresh is not None:
             self._unblock(move.fresh)
@@ -202,7 +205,7 @@ class Collector:
                 if move.fresh is not None and move.fresh is not move.observations:
                     self.layout.check_values(move.fresh)
             except BadOutput as fault:
-                raise self._locate(fault, f"its step {self.total_steps + 1:,}") from None
+                raise self._locate(fault, f"its step {number:,}") from None
             _, rewards, endings, stepped, lives_lost = outcome
             self._log.record(env_actions if self._envs.replayable else None, rewards, stepped)
             if endings:
