@@ -1,4 +1,4 @@
-"""Times `Trainer.fit` beside the `learn` of Stable-Baselines3 and SBX, on the same work.
+"""Times `Trainer.fit` beside the `learn` of Stable-Baselines3, SBX and rejax, on the same work.
 
     python benchmarks/speed.py [WORKLOAD ...]
 
@@ -9,6 +9,7 @@ meanwhile.
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -16,13 +17,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from peers import peer_python
+from peers import PEERS, peer_python
 from workloads import WORKLOADS
 
 Run = dict[str, float]
 
 COLUMNS = (
-    "Workload", "Steps / updates", "SB3", "SBX", "Ours", "Over the faster",
+    "Workload", "Steps / updates", "SB3", "SBX", "rejax", "Ours", "Over the fastest",
     "No compiler, over SB3", "Whole process, empty cache: SB3 / ours",
     "Floor: environment + matrices", "Peak MB: SB3 / SBX / ours",
 )  # fmt: skip
@@ -54,13 +55,20 @@ def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]
     def python(peer: str) -> Path | str:
         return sys.executable if arguments.installed else peer_python(peer)
 
+    runs: dict[str, list[Run]] = {side: [] for side in (*PEERS, "ours", "no compiler")}
+    runs["cold"] = [measure(sys.executable, "ours", *flags)]
+    if WORKLOADS[name].is_vectorised:
+        for seed in range(arguments.repeats):
+            runs["ours"].append(measure(sys.executable, "ours", *flags, f"--seed={seed}"))
+            if arguments.device == "cpu":
+                runs["rejax"].append(measure(python("rejax"), "rejax", *flags, f"--seed={seed}"))
+        return runs
+
     counts = sorted({1, os.cpu_count() or 1})
     trial = [*flags, "--scale=0.25"]
     threads = min(
         counts, key=lambda n: measure(python("sb3"), "sb3", *trial, f"--threads={n}")["seconds"]
     )
-    runs: dict[str, list[Run]] = {"sb3": [], "sbx": [], "ours": [], "no compiler": []}
-    runs["cold"] = [measure(sys.executable, "ours", *flags)]
     for seed in range(arguments.repeats):  # In turns, so that a slow minute hits every side.
         seeded = [*flags, f"--seed={seed}"]
         runs["sb3"].append(measure(python("sb3"), "sb3", *seeded, f"--threads={threads}"))
@@ -74,25 +82,26 @@ def time_sides(name: str, arguments: argparse.Namespace) -> dict[str, list[Run]]
 
 def table_row(name: str, runs: dict[str, list[Run]], device: str) -> list[str]:
     work = {(run["steps"], run["updates"]) for each in runs.values() for run in each}
-    if len(work) != 1:
+    steps, updates = min(work)
+    # Gymnasium's resets take no step of ours, so the last rollout goes a little past the budget.
+    if max(work)[0] > 1.02 * steps if WORKLOADS[name].is_vectorised else len(work) > 1:
         sys.exit(f"{name}: the sides did different numbers of steps and updates: {work}")
-    ((steps, updates),) = work
 
     def median(side: str, figure: str = "seconds") -> float:
         return statistics.median([run[figure] for run in runs[side]] or [float("nan")])
 
-    fastest = min(median(side) for side in ("sb3", "sbx") if runs[side])
+    fastest = min((median(side) for side in PEERS if runs[side]), default=float("nan"))
     cells = [
         f"`{name}`",
         f"{steps:,} / {updates:,}",
-        *(f"{median(side):.1f} s" for side in ("sb3", "sbx", "ours")),
+        *(f"{median(side):.1f} s" for side in (*PEERS, "ours")),
         f"**{fastest / median('ours'):.1f}x**",
         f"{median('sb3') / median('no compiler'):.1f}x",
         f"{median('sb3', 'whole'):.1f} / {median('cold', 'whole'):.1f} s",
-        floor(name, updates) if device == "cpu" else "nan",
+        floor(name, updates) if device == "cpu" and runs["sb3"] else "nan",
         " / ".join(f"{median(side, 'mb'):.0f}" for side in ("sb3", "sbx", "ours")),
     ]
-    return ["-" if cell.startswith("nan") else cell.replace("nan", "-") for cell in cells]
+    return [re.sub(r"^\**nan[ sx*]*$|nan", "-", cell) for cell in cells]
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _MESSAGE_BYTES = 2**23
 _SLOT_BYTES = 2**11
+_EXCHANGE_BYTES = 2**20
 
 
 class Ranks:
@@ -33,19 +34,22 @@ class Ranks:
         values = [value] * self.count
         if self.count == 1:
             return values
-        data, slots = pickle.dumps(value), torch.zeros(self.count, _SLOT_BYTES, dtype=torch.uint8)
+        data, slot = pickle.dumps(value), torch.zeros(_SLOT_BYTES, dtype=torch.uint8)
         if len(data) <= _SLOT_BYTES:
-            slots.numpy()[self.index, : len(data)] = memoryview(data)
-        dist.all_reduce(slots, group=self._host_group)
-        if slots.numpy()[:, 0].all():  # No pickle begins with a zero.
-            return [pickle.loads(each) for each in slots.numpy()]
+            slot.numpy()[: len(data)] = memoryview(data)
+        slots = self._exchange(slot).numpy()
+        if slots[:, 0].all():  # No pickle begins with a zero.
+            return list(map(pickle.loads, slots))
         dist.all_gather_object(values, value, group=self._host_group)
         return values
 
     def average(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The mean of each over the ranks, by one all-reduce."""
+        """The mean of each over the ranks, in one message."""
         message = torch.cat([each.flatten() for each in tensors])
-        dist.all_reduce(message)
+        if message.is_cpu and self.count * message.nbytes <= _EXCHANGE_BYTES:
+            message = self._exchange(message).sum(0)
+        else:
+            dist.all_reduce(message)
         pieces = message.div_(self.count).split([each.numel() for each in tensors])
         return [piece.view_as(each) for piece, each in zip(pieces, tensors, strict=True)]
 
@@ -61,6 +65,12 @@ class Ranks:
             piece = torch.empty(min(_MESSAGE_BYTES, size - start), dtype=torch.uint8)
             dist.recv(piece, src=rank, group=self._host_group)
             yield piece.numpy()
+
+    def _exchange(self, own: Tensor) -> Tensor:
+        """Every rank's, as rows. It takes one round, where gloo's all-reduce takes several."""
+        sent = own.repeat(self.count, 1)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._host_group)
+        return received
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_host_group": None}

@@ -115,5 +115,5 @@ def _load(package: Path | io.BytesIO, program: Program) -> Runner | Uncompilable
 
 def _cache_path(digest: str) -> Path:
     machine = (torch.__version__, sys.platform, sorted(torch.cpu.get_capabilities().items()))
-    key = repr((digest, machine))
+    key = repr((digest, machine, torch.get_num_threads()))
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"

@@ -28,7 +28,7 @@ from rl_lightning.compiling.programs import Program, Uncompilable
 
 _SETTINGS = {
     "cpp.vec_isa_ok": True,  # Trust the processor's flags.
-    "cpp.threads": 1,  # Sums then have one order. Matrix products still use torch's threads.
+    "cpp.min_chunk_size": 2**14,  # A shorter loop is not worth a second thread.
     "cpp.enable_floating_point_contract_flag": "fast",
     "pattern_matcher": False,  # Its patterns are for transformers, and slow to set up.
     "graph_partition": False,
@@ -101,9 +101,10 @@ def compiler_command(source: Path) -> tuple[list[str], Path]:
 
 @contextlib.contextmanager
 def _configured() -> Iterator[None]:
+    threads = {"cpp.threads": torch.get_num_threads()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(torch._inductor.config.patch(_SETTINGS))
+        stack.enter_context(torch._inductor.config.patch(_SETTINGS | threads))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         # It would try out instructions for bfloat16 and int8, each by a build and a new process.
         stack.enter_context(mock.patch.object(cpu_vec_isa.VecISA, "check_build", lambda *_: False))
