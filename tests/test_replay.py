@@ -30,31 +30,39 @@ class Player:
         return self.layout.stack([frame], [[self.count % 2, 1]])
 
     def play(self, steps):
-        """Each step is an environment, and how the step ends."""
+        """Each step says how it ends for each environment. Between episodes, one may be idle."""
         played = []
-        for env, ending in steps:
-            before = self.inputs.pop(env, None) or self.layout.first_inputs(self.frame())
-            after = self.layout.next_inputs(before, self.frame(), None)
-            row = dict(before=before, after=after, env=env, number=len(self.rows), following=None)
-            row |= dict(
-                terminated=ending in ("terminated", "life"),
-                resets=ending in ("terminated", "truncated"),
+        for step in steps:
+            own = [self.step(env, ending) for env, ending in enumerate(step)]
+            real = [row for row in own if row["number"] >= 0]
+            before, after = (
+                {name: np.concatenate([row[when][name] for row in own]) for name in own[0][when]}
+                for when in ("before", "after")
             )
-            if previous := self.newest.pop(env, None):
-                previous["following"] = row
-            if not row["resets"]:
-                self.inputs[env], self.newest[env] = after, row
-            self.rows.append(row)
+            numbers = np.array([row["number"] for row in own])
+            endings = {row["env"]: Ending(row["terminated"], {}) for row in real if row["resets"]}
+            lives = [env for env, ending in enumerate(step) if ending == "life"]
+            if stepped := [row["env"] for row in real]:
+                played.append(Step(before, numbers, numbers, after, endings, stepped, lives))
+        if played:
+            self.replay.add(played)
 
-            def in_its_row(inputs, env=env):
-                others = self.layout.blank_inputs(env)
-                return {name: np.concatenate([others[name], inputs[name]]) for name in inputs}
-
-            numbers = [-1] * env + [row["number"]]
-            endings = {env: Ending(row["terminated"], {})} if row["resets"] else {}
-            outcome = (in_its_row(after), endings, [env], [env] * (ending == "life"))
-            played.append(Step(in_its_row(before), np.array(numbers), np.array(numbers), *outcome))
-        self.replay.add(played)
+    def step(self, env, ending):
+        if ending == "idle" and env not in self.inputs:
+            return dict.fromkeys(("before", "after"), self.layout.blank_inputs(1)) | {"number": -1}
+        before = self.inputs.pop(env, None) or self.layout.first_inputs(self.frame())
+        after = self.layout.next_inputs(before, self.frame(), None)
+        row = dict(before=before, after=after, env=env, number=len(self.rows), following=None)
+        row |= dict(
+            terminated=ending in ("terminated", "life"),
+            resets=ending in ("terminated", "truncated"),
+        )
+        if previous := self.newest.pop(env, None):
+            previous["following"] = row
+        if not row["resets"]:
+            self.inputs[env], self.newest[env] = after, row
+        self.rows.append(row)
+        return row
 
     def cut(self, env):
         self.replay.cut([env])
@@ -68,7 +76,7 @@ class Player:
 def test_replay_is_first_in_first_out_and_uniform():
     player, source = Player(100), np.random.default_rng(0)
     for number in range(160):
-        player.play([(0, None)])
+        player.play([[None]])
         if number == 9:
             assert player.everything().actions.tolist() == list(range(10))
     replay = player.replay
@@ -82,8 +90,8 @@ def test_replay_is_first_in_first_out_and_uniform():
     assert ((counts - 200) ** 2 / 200).sum() < 149  # Chi-squared, 99 degrees, p = 0.001.
 
 
-endings = st.sampled_from([None] * 5 + ["terminated", "truncated", "life"])
-rounds = st.lists(st.tuples(st.integers(0, 2), endings), min_size=1, max_size=12)
+endings = st.sampled_from([None] * 4 + ["terminated", "truncated", "life", "idle"])
+rounds = st.lists(st.tuples(endings, endings, endings), min_size=1, max_size=5)
 
 
 @settings(max_examples=300)
@@ -95,7 +103,7 @@ rounds = st.lists(st.tuples(st.integers(0, 2), endings), min_size=1, max_size=12
 )
 def test_samples_equal_those_of_a_naive_buffer(capacity, frames, n_steps, script):
     player = Player(capacity, frames)
-    for event in [[(0, None)], *script]:
+    for event in [[[None] * 3], *script]:
         player.cut(event) if isinstance(event, int) else player.play(event)
     held = player.everything(0.5, n_steps)
     assert sorted(held.actions.tolist()) == [row["number"] for row in player.rows[-capacity:]]
@@ -119,7 +127,7 @@ def test_samples_equal_those_of_a_naive_buffer(capacity, frames, n_steps, script
 )
 def test_three_step_returns_never_cross_a_reset(ending, rewards, discounts):
     player = Player(10)
-    player.play([(0, None)] * 3 + [(0, ending)] + [(0, None)] * 3)  # Step k pays k.
+    player.play([[None]] * 3 + [[ending]] + [[None]] * 3)  # Step k pays k.
     held = player.everything(0.9, n_steps=3)
     assert held.rewards[:4].tolist() == pytest.approx(rewards)
     assert held.discounts[:4].tolist() == pytest.approx(discounts)
@@ -138,7 +146,7 @@ def test_more_environments_than_rows(capacity):
 def test_a_stack_of_four_atari_frames_takes_at_most_7200_bytes():
     player = Player(2000, frames=4, shape=(84, 84), alpha=0.6)
     for _ in range(40):  # Twice round the buffer, in games of 100 steps.
-        player.play([(0, None)] * 99 + [(0, "terminated")])
+        player.play([[None]] * 99 + [["terminated"]])
         player.rows.clear()
     assert 7056 < sum(array.nbytes for array in player.replay.filled()) / 2000 <= 7200
 

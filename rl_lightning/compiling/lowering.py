@@ -92,11 +92,12 @@ def lower(program: Program) -> Code:
 
 
 def compiler_command(source: Path) -> tuple[list[str], Path]:
-    """The one that Inductor would use, and the library that it makes."""
+    """Inductor's own, without debugging tables, and the library that it makes."""
     with _configured():
         options = cpp_builder.CppTorchOptions(cpu_vec_isa.pick_vec_isa())
         builder = cpp_builder.CppBuilder(source.stem, str(source), options, str(source.parent))
-    return shlex.split(builder.get_command_line()), Path(builder.get_target_file_path())
+    command = shlex.split(builder.get_command_line())
+    return [word for word in command if word != "-g1"], Path(builder.get_target_file_path())
 
 
 @contextlib.contextmanager

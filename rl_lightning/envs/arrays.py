@@ -31,7 +31,7 @@ def library(array: Array) -> Any:
 def on(device: Device, array: Array) -> Array:
     """It may share memory with `array`. Only the way to NumPy waits for a device."""
     if device is None:
-        if not device_of(array):
+        if isinstance(array, np.ndarray) or not is_tensor(array):
             return array
         is_brief = array.dtype is library(array).bfloat16  # NumPy has no such type.
         return (array.float() if is_brief else array).numpy(force=True)
@@ -64,6 +64,8 @@ def concatenate(parts: Sequence[Array]) -> Array:
     """On the device of the last part. A single part is not copied."""
     if len(parts) == 1:
         return parts[0]
+    if isinstance(parts[0], np.ndarray) and isinstance(parts[-1], np.ndarray):
+        return np.concatenate(parts)
     device = device_of(parts[-1])
     return library(parts[-1]).concatenate([on(device, part) for part in parts])
 

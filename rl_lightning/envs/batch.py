@@ -1,6 +1,7 @@
 """Several environments stepped as one. Resetting is left to the collector."""
 
 import contextlib
+import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -165,9 +166,11 @@ class LocalEnvs(EnvBatch):
                 observations[index], reward, terminated, truncated, info = result
             except (TypeError, ValueError):
                 raise contract.not_five_values(index, result) from None
-            rewards[index] = (
-                reward if isinstance(reward, float) else contract.as_reward(index, reward)
-            )
+            if not isinstance(reward, float):
+                reward = contract.as_reward(index, reward)
+            if not math.isfinite(reward):
+                raise contract.not_finite(index, reward)
+            rewards[index] = reward
             if type(info) is not dict:
                 info = contract.as_info(index, info)
             if masked:

@@ -79,6 +79,10 @@ def as_reward(index: int, reward: Any) -> float:
     return float(number)
 
 
+def not_finite(index: int, reward: float) -> BadOutput:
+    return BadOutput(index, f"a reward that is not finite: {reward}.")
+
+
 def as_flag(index: int, name: str, flag: Any) -> bool:
     """To Python, `(False,)` is true."""
     number = _only_number(flag)

@@ -21,7 +21,7 @@ from rl_lightning.envs.batch import (
     Snapshot,
     has_fallen,
 )
-from rl_lightning.envs.contract import BadOutput, as_column, not_five_values
+from rl_lightning.envs.contract import BadOutput, as_column, not_finite, not_five_values
 from rl_lightning.envs.conventions import (
     FINAL_INFO,
     AnyVectorEnv,
@@ -185,6 +185,8 @@ class VectorEnvs(EnvBatch):
 
     def _outcome(self, last: Arrays, figures: Array, infos: Any, active: Members) -> Outcome:
         figures, infos = arrays.on(None, figures), arrays.to_numpy(infos)
+        for index in np.flatnonzero(~np.isfinite(figures[0])).tolist():
+            raise not_finite(index, figures[0, index])
         terminated, ended, is_idle = figures[1:] != 0
         if len(active) < self.size:
             is_idle |= np.bincount(active, minlength=self.size) == 0

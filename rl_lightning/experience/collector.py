@@ -259,9 +259,6 @@ class Collector:
         return self.layout.first_inputs(raw)
 
     def _check(self, outcome: Outcome, stuck: list[int]) -> None:
-        if np.count_nonzero(is_finite := np.isfinite(outcome.rewards)) < self.size:
-            index = int(np.argmin(is_finite))
-            raise BadOutput(index, f"a reward that is not finite: {outcome.rewards[index]}.")
         self.layout.check_values(outcome.observations)
         for index in stuck:
             if index in outcome.stepped and index not in outcome.endings:

@@ -15,6 +15,7 @@ from rl_lightning.envs.layers import Call
 from rl_lightning.envs.layout import Arrays
 from rl_lightning.experience.calls import CallLog
 
+_MOST_UNTALLIED = 256
 MAX_STEPS = 100_000
 MAX_BYTES = 2**26
 """An episode whose actions outgrow either limit goes on, but can no longer be replayed."""
@@ -23,8 +24,9 @@ MAX_BYTES = 2**26
 class EpisodeLog:
     def __init__(self, size: int) -> None:
         self.seeds = [0] * size
-        self.scores = np.zeros(size)
-        self.lengths = np.zeros(size, np.int64)
+        self._scores, self._lengths = np.zeros(size), np.zeros(size, np.int64)
+        self._untallied: list[np.ndarray] = []
+        """The rewards of whole steps. They are added up only when asked for, which is quicker."""
         self.calls = CallLog()
         self.total_steps = 0
         self._earlier = [0] * size
@@ -34,6 +36,16 @@ class EpisodeLog:
         """How many calls there had been when each environment was last seeded."""
         self._actions: deque[np.ndarray] = deque()
         """The latest steps, each with a row for every environment."""
+
+    @property
+    def scores(self) -> np.ndarray:
+        self._tally()
+        return self._scores
+
+    @property
+    def lengths(self) -> np.ndarray:
+        self._tally()
+        return self._lengths
 
     def age(self, index: int) -> int:
         """The steps that this environment has taken since it was last seeded."""
@@ -57,9 +69,8 @@ class EpisodeLog:
 
     def record(self, actions: np.ndarray | None, rewards: np.ndarray, stepped: Members) -> None:
         """Without `actions`, the step cannot be played again."""
-        if len(stepped) == len(rewards):
-            self.scores += rewards
-            self.lengths += 1
+        if len(stepped) == len(rewards) and len(self._untallied) < _MOST_UNTALLIED:
+            self._untallied.append(rewards)
         else:
             self.scores[stepped] += rewards[stepped]
             self.lengths[stepped] += 1
@@ -134,6 +145,12 @@ class EpisodeLog:
         self.calls.load_state_dict(state["calls"])
         self.total_steps = total_steps
         self._seeded_at = [total_steps - self.age(index) for index in range(len(self.seeds))]
+
+    def _tally(self) -> None:
+        if self._untallied:  # In order, so that the last bit does not depend on when.
+            self._scores = sum(self._untallied, self._scores)
+            self._lengths += len(self._untallied)
+            self._untallied = []
 
     def _recent_actions(self) -> np.ndarray:
         """`[steps, environments, ...]`, back to the oldest seed from which all are still here.

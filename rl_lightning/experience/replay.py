@@ -97,33 +97,28 @@ class ReplayBuffer:
         return min(self._added, self.capacity)
 
     def add(self, steps: Sequence[Step]) -> None:
-        held, capacity = len(self), self.capacity
-        links = [self._link(step) for step in steps]
-        # Of more rows than there is room for, the first would be gone again at once.
-        before, terminated = (concatenate(each)[-capacity:] for each in zip(*links, strict=True))
-        rows = np.arange(self._added - len(before), self._added) % capacity
-
-        def column(parts: Iterable[Array]) -> Array:
-            return concatenate(list(map(Step.real_rows, steps, parts)))[-capacity:]
+        held, capacity, pool, slots = len(self), self.capacity, self._pool, self._slots
+        kept, before, terminated = self._link(steps)
+        rows = np.arange(self._added - len(before), self._added)
+        if self._added > capacity:
+            rows %= capacity
+            self._evict(rows if held == capacity else rows[rows < held])
 
         def columns(inputs: list[Arrays]) -> Arrays:
-            return {name: column([each[name] for each in inputs]) for name in inputs[0]}
+            return {name: concatenate([each[name] for each in inputs])[kept] for name in inputs[0]}
 
-        if self._added > capacity:
-            self._evict(rows[rows < held])
-        pool, slots = self._pool, self._slots
-        self._actions[rows] = on(None, column([step.actions for step in steps]))
-        self._rewards[rows] = column([step.rewards for step in steps])
+        self._actions[rows] = on(None, concatenate([step.actions for step in steps]))[kept]
+        self._rewards[rows] = concatenate([step.rewards for step in steps])[kept]
         self._terminated[rows], self._following[rows] = terminated, _NONE
         if self.priorities is not None:
             self.priorities.admit(rows)
         slots[rows, -1] = pool.store(columns([pool.newest(s.next_observations) for s in steps]))
 
-        goes_on = before >= max(self._added - capacity, 0)
-        if len(starts := (~goes_on).nonzero()[0]):
+        is_first = before < max(self._added - capacity, 0)  # Or the first that is still here.
+        if len(starts := is_first.nonzero()[0]):
             stacks = columns([step.observations for step in steps])
             slots[rows[starts], :-1] = pool.store_stacks(stacks, starts)
-            rows, before = rows[goes_on], before[goes_on]
+            rows, before = rows[~is_first], before[~is_first]
         before = before % capacity
         self._following[before] = rows
         for depth in reversed(range(self._layout.frames)):  # The row before may be new as well.
@@ -137,7 +132,12 @@ class ReplayBuffer:
         """Rows by priority; or else different rows, each as likely as any other."""
         if self.priorities is not None:
             return self.priorities.sample(size, source)
-        return source.choice(len(self), size, replace=False, shuffle=False)
+        count = len(self)
+        if size * size < count:  # A first try is then likely to do, and is several times quicker.
+            rows = (source.random(size) * count).astype(np.int64)
+            if len(set(rows.tolist())) == size:
+                return rows
+        return source.choice(count, size, replace=False, shuffle=False)
 
     def importance(self, beta: float) -> Tensor:
         """Weights for the rows of the latest sample, which undo the share `beta` of its bias."""
@@ -230,21 +230,29 @@ class ReplayBuffer:
             (slots if last is rows else self._slots.take(last, 0))[:, 1:], next_observations
         )
 
-    def _link(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
-        """Numbers its real rows. For each: the number of its episode's step before, if there is
-        one, and whether it terminated."""
-        size, first = len(step.rewards), self._added
-        if len(self._latest) < size:
-            self._latest = np.append(self._latest, [_NONE] * (size - len(self._latest)))
-        self._added += len(step.stepped)
-        envs = slice(size) if len(step.stepped) == size else step.stepped
-        before, terminated = self._latest[envs].copy(), np.zeros(size, bool)
-        self._latest[envs] = np.arange(first, self._added)
-        for env, ending in step.endings.items():
-            self._latest[env], terminated[env] = _NONE, ending.terminated
-        for env in step.lives_lost:
-            terminated[env] = True
-        return before, terminated[envs]
+    def _link(self, steps: Sequence[Step]) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Numbers the real rows of these steps, and returns the places of those that there is room
+        for. For each, also the number of its episode's step before, and whether it terminated."""
+        size, first = len(steps[0].rewards), self._added
+        count = size * len(steps)
+        self._added += sum([len(step.stepped) for step in steps])
+        # For each environment its newest row: before the first step, and then after each.
+        newest, terminated = np.arange(first - size, first + count), np.zeros(count, bool)
+        newest[:size] = _NONE
+        newest[: len(self._latest)] = self._latest
+        kept: Any = slice(-self.capacity, None)
+        if self._added < first + count:
+            real = np.concatenate([size * n + np.array(s.stepped) for n, s in enumerate(steps)])
+            newest[size:], kept = _NONE, real[kept]  # One that is idle has ended its episode.
+            newest[size + real] = np.arange(first, self._added)
+        for time, step in enumerate(steps):
+            for env, ending in step.endings.items():
+                newest[size * (time + 1) + env] = _NONE
+                terminated[size * time + env] = ending.terminated
+            for env in step.lives_lost:
+                terminated[size * time + env] = True
+        self._latest = newest[count:]
+        return kept, newest[:count][kept], terminated[kept]
 
     def _evict(self, rows: np.ndarray) -> None:
         """Frees the frames that each episode's next step, if there is one, does not share."""

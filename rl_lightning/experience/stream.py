@@ -66,7 +66,7 @@ class ExperienceStream:
         exploration = seeding.stream(seed, seeding.Purpose.EXPLORATION, ranks.index)
         self._noise = NoiseSupply(exploration, draw_noise, (n_envs, *policy.noise_shape))
         self.statistics = PendingStatistics(policy, n_envs, signal.scale_rewards_at)
-        self._normalizers_are_stale = True
+        self._normalizers_are_stale = self._may_skip_network = True
         self.signal = signal
         self.device: Device = None
         """Where the environment's tensors stay, if it has any and they can."""
@@ -143,7 +143,7 @@ class ExperienceStream:
 
     def _act(self, inputs: Arrays) -> list[Any]:
         noise = self._noise.take()
-        if self.device is None and (choice := self.policy.choose_blindly(inputs, noise)):
+        if self._may_skip_network and (choice := self.policy.choose_blindly(inputs, noise)):
             return [part if part is None else part.numpy() for part in choice]
         return self.actor(inputs, noise)
 
@@ -154,6 +154,9 @@ class ExperienceStream:
         self.began_at = progress.timesteps
         if self.actor.quick is not None:
             self.actor.quick.watch.look()
+        # Once it is compiled, a small network is quicker than the way around it.
+        is_dear = self.actor.quick is None or self.actor.quick.method != "compiled"
+        self._may_skip_network = is_dear and self.device is None
         self._noise.expect(progress.timesteps, collector.size * self.ranks.count)
         steps = list(map(self.signal.as_learned, pending))
         self.statistics.add(steps)
