@@ -116,18 +116,17 @@ def demonstrations_cells(row: Row, taught: list[Run], alone: list[Run]) -> dict[
             observation, reward, *ended, _ = env.step(controller(observation))
             total, is_over = total + reward, any(ended)
     means = np.mean([[score for *_, score in run.curve] for run in taught], 0)
-    halfway = (total / TEST_EPISODES + statistics.fmean(run.last for run in taught)) / 2
+    start, end = total / TEST_EPISODES, statistics.fmean(run.last for run in taught)
+    halfway = [number(first_solved(runs, (start + end) / 2)[0]) for runs in (taught, alone)]
     return {
         "Task": row.name,
-        "Controller": number(total / TEST_EPISODES),
+        "Controller": number(start),
         "Clone": number(means[0]),
         "Lowest evaluation": number(means.min()),
         "Steps": number(median([run.steps for run in taught])),
         "End: mean (seeds)": spread([run.last for run in taught]),
         "Without, in five times the steps": spread([run.last for run in alone]) if alone else "-",
-        "Steps to half the gain: with / without": " / ".join(
-            number(first_solved(runs, halfway)[0]) for runs in (taught, alone)
-        ),
+        "Steps to half the gain: with / without": " / ".join(halfway) if end > start else "no gain",
     }
 
 

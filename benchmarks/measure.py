@@ -17,7 +17,9 @@ _SAME_IN_REJAX = ("learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef",
 _TEXTBOOK = {"DQN": dict(loss="huber", double=False), "SAC": dict(batch_norm=False, policy_delay=1)}
 
 
-def our_module(workload: Workload, tensors_on: str | None = None, **options: Any) -> Any:
+def our_module(
+    workload: Workload, tensors_on: str | None = None, with_defaults: bool = False, **options: Any
+) -> Any:
     import gymnasium
     from tensor_cartpole import TensorCartPole
 
@@ -28,18 +30,23 @@ def our_module(workload: Workload, tensors_on: str | None = None, **options: Any
             return TensorCartPole(workload.n_envs, tensors_on)
         return gymnasium.make_vec(workload.env, workload.n_envs)
 
-    return getattr(rl_lightning, f"{workload.algorithm}Module")(
-        vectorised if workload.is_vectorised else workload.env,
-        total_timesteps=workload.steps,
-        n_envs=workload.n_envs,
+    learning = dict(
         net_arch=workload.net_arch,
         activation="tanh" if workload.algorithm == "PPO" else "relu",
         layer_norm=False,
         normalize_observations=False,
         normalize_rewards=False,
-        eval_freq=0,
         **_TEXTBOOK.get(workload.algorithm, {}),
         **workload.options,
+    )
+    if with_defaults:  # The same number of steps is learned from, in our own way.
+        learning = {"learning_starts": workload.options["learning_starts"]}
+    return getattr(rl_lightning, f"{workload.algorithm}Module")(
+        vectorised if workload.is_vectorised else workload.env,
+        total_timesteps=workload.steps,
+        n_envs=workload.n_envs,
+        eval_freq=0,
+        **learning,
         **options,
     )
 
@@ -52,7 +59,10 @@ def ours(workload: Workload, arguments: argparse.Namespace) -> Result:
     seed_everything(arguments.seed)
     has_tensors = arguments.tensors or arguments.device != "cpu"
     model = our_module(
-        workload, arguments.device if has_tensors else None, compile=arguments.compile
+        workload,
+        arguments.device if has_tensors else None,
+        arguments.defaults,
+        compile=arguments.compile,
     )
     with tempfile.TemporaryDirectory() as folder:  # Logging and checkpointing stay on.
         trainer = Trainer(accelerator=arguments.device, devices=1, default_root_dir=folder)
@@ -149,6 +159,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compile", default="auto")
     parser.add_argument("--tensors", action="store_true", help="on the CPU too, for ppo-wide")
+    parser.add_argument("--defaults", action="store_true", help="ours, for DQN or SAC")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the steps")
     arguments = parser.parse_args()
