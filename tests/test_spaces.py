@@ -94,7 +94,9 @@ def test_each_action_space_is_learned(algorithm, name):
 
 @pytest.mark.parametrize("algorithm", DISCRETE)
 def test_masked_actions_are_never_sent_and_the_best_allowed_is_learned(algorithm):
-    policy = learned(algorithm, Masked, gamma=0.1, total_timesteps=2500, eval_freq=1000)
+    # The observation hides the mask, so under greedy play all actions but one would be worth 1.
+    own = dict(exploration_final_eps=1.0) if algorithm == "dqn" else {}
+    policy = learned(algorithm, Masked, gamma=0.1, total_timesteps=2500, eval_freq=1000, **own)
     assert mean_return(policy, Masked()) == 5
     sampled = {policy.act([0], deterministic=False, action_mask=[1, 0, 1, 0]) for _ in range(200)}
     assert sampled <= {1, 3}
