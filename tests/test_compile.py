@@ -308,7 +308,7 @@ def test_a_trace_of_a_large_network_agrees_with_eager(monkeypatch):
         assert (first - second).abs().mean() < 1e-6  # Adam moves each by about 1e-3 an update.
 
 
-@pytest.mark.parametrize(("steps", "method"), [(600, None), (8_000, "traced"), (10**6, "compiled")])
+@pytest.mark.parametrize(("steps", "method"), [(600, None), (5_000, "traced"), (10**6, "compiled")])
 def test_auto_decides_from_the_planned_work(steps, method, capsys):
     quiet_fit(build("dqn", compile="auto", total_timesteps=steps), max_steps=1)
     assert re.findall(r"Training with (\w+)", capsys.readouterr().out) == [method] * bool(method)
