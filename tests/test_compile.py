@@ -119,6 +119,7 @@ def test_a_compiled_run_resumes_bit_for_bit(case, capsys):
     assert_same_run(RUN, "unbroken" / RUN)
 
 
+@pytest.mark.lowest
 def test_a_build_follows_state_that_moves_and_reports_a_bad_index():
     def function(total, table, places):
         total.add_(table.gather(0, places).sum() * torch.tensor([1.0, 10.0]))
